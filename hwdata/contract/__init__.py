@@ -1,0 +1,1 @@
+"""The format itself: registry, metainfo, small files and errors."""

@@ -1,0 +1,1 @@
+"""One view, the catalog of many, and the caches."""

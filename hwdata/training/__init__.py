@@ -1,0 +1,1 @@
+"""The dataset, crops, batching and sampling."""
