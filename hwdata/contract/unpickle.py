@@ -1,9 +1,12 @@
 """Unpickling that can build only what the caller lists, so that a data file never runs code."""
 
 import io
+import math
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from hwdata.contract.errors import WarehouseError
 
@@ -41,3 +44,77 @@ def unpickle(
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise WarehouseError(f"{name} is damaged ({error!r}); restore it or download it again.") from error
+
+
+# NumPy's own constructors are not safe to hand to a pickle: `ndarray(shape, object, buffer)` and a forged dtype state
+# both turn bytes of the file into pointers. With these stand-ins a pickle never gets hold of a real dtype.
+
+
+class _DType:
+    def __init__(self, code: str, align: bool = False, copy: bool = False) -> None:
+        self.code, self.order = code, "="
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.order = state[1]
+        if self.code[0] in "UV" and state[5] >= 0:
+            self.code = f"{self.code[0]}{state[5] // 4 if self.code[0] == 'U' else state[5]}"
+
+    def build(self) -> np.dtype:
+        dtype = np.dtype("O" if self.code in ("O4", "O8") else str(self.code))
+        if dtype.kind not in "biufcSUO":
+            raise WarehouseError(f"Pickled arrays of type {self.code!r} are not read. Save plain arrays instead.")
+        return dtype.newbyteorder(self.order)
+
+
+class _Array(np.ndarray):
+    """An array that checks its pickled state. Arithmetic on it, and pickling it again, give plain arrays."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:  # type: ignore[override]
+        shape, described, fortran, content = state[-4:]
+        dtype = _DType.build(described)
+        if dtype.hasobject and len(content) != math.prod(shape):
+            raise ValueError(f"an array of shape {shape} has {len(content)} items")
+        super().__setstate__((1, shape, dtype, fortran, content))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _empty_array(*_: Any) -> np.ndarray:
+    return _Array((0,), np.uint8)
+
+
+def _scalar(dtype: _DType, content: bytes | str) -> Any:
+    if not content:
+        return _DType.build(dtype).type()
+    return np.frombuffer(_latin1(content) if isinstance(content, str) else content, _DType.build(dtype))[0]
+
+
+def _from_buffer(content: bytes, dtype: _DType, shape: tuple[int, ...], order: Any, axes: Any = None) -> np.ndarray:
+    flat = np.frombuffer(content, _DType.build(dtype)).copy()
+    return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
+
+
+def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
+    """How Python 3 spells `bytes` in protocols 0 to 2."""
+    if encoding != "latin1":
+        raise ValueError(f"bytes are encoded as {encoding!r}")
+    return text.encode("latin1")
+
+
+#: For `unpickle`: arrays and scalars of numbers, strings or objects, as NumPy 1 and 2 pickle them in any protocol.
+NUMPY_GLOBALS: Mapping[tuple[str, str], Any] = {
+    ("numpy", "dtype"): _DType,
+    ("numpy", "ndarray"): None,  # The array classes are only ever an argument of `_reconstruct`.
+    ("numpy", "matrix"): None,
+    ("numpy.matrixlib.defmatrix", "matrix"): None,
+    **{(f"numpy.{core}.multiarray", "_reconstruct"): _empty_array for core in ("core", "_core")},
+    **{(f"numpy.{core}.multiarray", "scalar"): _scalar for core in ("core", "_core")},
+    **{(f"numpy.{core}.numeric", "_frombuffer"): _from_buffer for core in ("core", "_core")},
+    ("_codecs", "encode"): _latin1,
+    ("__builtin__", "bytes"): _latin1,
+    ("builtins", "bytes"): _latin1,
+}
