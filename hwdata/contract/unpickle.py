@@ -52,12 +52,11 @@ def unpickle(
 
 class _DType:
     def __init__(self, code: str, align: bool = False, copy: bool = False) -> None:
-        self.code, self.order = code, "="
+        self.code = code
+        self.order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.order = state[1]
-        if self.code[0] in "UV" and state[5] >= 0:
-            self.code = f"{self.code[0]}{state[5] // 4 if self.code[0] == 'U' else state[5]}"
 
     def build(self) -> np.dtype:
         dtype = np.dtype("O" if self.code in ("O4", "O8") else str(self.code))

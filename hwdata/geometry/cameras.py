@@ -197,9 +197,8 @@ def _one_model(
     valid = valid & (camera[0] * camera[4] != camera[1] * camera[3])
     if result.requires_grad and not valid.all():
         # Masking the output would still let 0 * NaN into the gradients: go again with harmless stand-ins.
-        camera = camera.where(
-            valid.any(-1, keepdim=True), camera.new_tensor([1, 0, 0, 0, 1, 0] + [0] * lens.width)[:, None, None]
-        )
+        identity = camera.new_tensor([1, 0, 0, 0, 1, 0] + [0] * lens.width)[:, None, None]
+        camera = camera.where(valid.any(-1, keepdim=True), identity)
         on_axis = values.new_tensor([0, 0, 1])[:, None, None] if len(values) == 3 else camera[2:6:3].detach()
         result, _ = direction(values.where(valid, on_axis), camera[:6], lens(camera[6:]))
     return result.where(valid, 0).permute(1, 2, 0).contiguous(), valid
