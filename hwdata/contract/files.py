@@ -1,0 +1,40 @@
+"""Opening the files of a view."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from hwdata.contract.errors import NotDownloadedError, WarehouseError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+# Size, inode, and times of last write and last change: whatever edits or replaces a file alters one of them.
+Signature = tuple[int, int, int, int]
+
+
+def signature(path: str) -> Signature | None:
+    """What tells one state of a file from the next; None if there is no such file."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def open_registered(path: str, name: str) -> Iterator[BinaryIO]:
+    """Open a file that a view registers, telling "not downloaded" from other failures."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise WarehouseError(f"{name} is not a regular file; restore it.")
+        with open(path, "rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise NotDownloadedError(f"{name} is not downloaded, only a Git LFS pointer; run `git lfs pull`.")
+            file.seek(0)
+            yield file
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise NotDownloadedError(f"{name} is registered but missing: it is not downloaded. Download it.") from error
+    except OSError as error:
+        raise WarehouseError(f"{name} cannot be read: {error.strerror or error}.") from error

@@ -1,0 +1,67 @@
+"""Reading `.pt` files without `torch.load`, which ignores the zip's CRCs and so returns damaged values."""
+
+import io
+import math
+import zipfile
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from hwdata.contract.errors import WarehouseError
+from hwdata.contract.limits import MAX_EXPANDED_BYTES, MAX_FILE_BYTES, check_limit
+from hwdata.contract.unpickle import unpickle
+
+_STORAGES = {
+    "BoolStorage": "?",
+    "ByteStorage": "u1",
+    "CharStorage": "i1",
+    "ShortStorage": "<i2",
+    "IntStorage": "<i4",
+    "LongStorage": "<i8",
+    "HalfStorage": "<f2",
+    "FloatStorage": "<f4",
+    "DoubleStorage": "<f8",
+}
+
+
+def _rebuild(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> np.ndarray:
+    size = storage.itemsize
+    check_limit("the tensor's size in bytes", math.prod(shape) * size, max(storage.nbytes, MAX_EXPANDED_BYTES))
+    # The constructor checks that the shape and strides stay inside the buffer.
+    return np.ndarray(shape, storage.dtype, storage, offset * size, [step * size for step in strides])
+
+
+_GLOBALS = {
+    ("torch._utils", "_rebuild_tensor_v2"): _rebuild,
+    ("collections", "OrderedDict"): OrderedDict,
+    **{("torch", name): dtype for name, dtype in _STORAGES.items()},
+}
+
+
+def parse_tensor(data: bytes, name: str) -> np.ndarray:
+    """The one CPU tensor that `torch.save` wrote as `data`, as a new array."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            unpacked = sum(info.file_size for info in members.values())
+            check_limit(f"the unpacked size of {name}", unpacked, min(MAX_FILE_BYTES, max(len(data), 2**26)))
+            if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+                raise WarehouseError(f"{name} is not little-endian; save it again on a little-endian machine.")
+
+            def load_storage(reference: tuple[str, str, str, str, int]) -> np.ndarray:
+                _, dtype, key, device, _ = reference
+                if device != "cpu":
+                    raise WarehouseError(f"{name} holds a tensor on {device}; save `tensor.cpu()` instead.")
+                return np.frombuffer(archive.read(members[f"data/{key}"]), dtype)
+
+            tensor = unpickle(archive.read(members["data.pkl"]), name, _GLOBALS, load_storage)
+    except WarehouseError:
+        raise
+    except Exception as error:  # zipfile reports damage through many exception types.
+        raise WarehouseError(
+            f"{name} is damaged, or is not in torch.save's zip format ({error!r}); restore it or download it again."
+        ) from error
+    if not isinstance(tensor, np.ndarray) or tensor.dtype.kind not in "biuf":
+        raise WarehouseError(f"{name} holds a {type(tensor).__name__}, not one tensor; save the tensor alone.")
+    return tensor.copy()

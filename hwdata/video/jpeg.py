@@ -1,0 +1,83 @@
+"""Whole JPEG packets, through libjpeg-turbo: the pixels that Pillow and OpenCV give, without EXIF rotation."""
+
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hwdata.contract.errors import UnsupportedError, WarehouseError
+from hwdata.contract.limits import check_image_size
+from hwdata.video.libraries import library
+
+_LOST_PIXELS = re.compile(r"premature end|bad huffman|bad arithmetic|instead of RST|buffer", re.IGNORECASE)
+_ORIENTATION = re.compile(
+    rb"\x01\x12\x00\x03\x00\x00\x00\x01\x00(.)|\x12\x01\x03\x00\x01\x00\x00\x00(.)\x00", re.DOTALL
+)
+
+
+class JpegInfo(NamedTuple):
+    width: int
+    height: int
+    exif_orientation: int
+
+
+@cache
+def _turbo() -> Any:
+    return library("simplejpeg")
+
+
+def decoder_description() -> dict[str, str]:
+    return {"name": "libjpeg-turbo (simplejpeg)", "version": _turbo().__version__, "idct": "islow", "chroma": "fancy"}
+
+
+def inspect_jpeg(data: bytes) -> JpegInfo:
+    """The header of a JPEG that `mkv/mjpeg_copy/v1` can carry; any other is refused by name."""
+    at, size, orientation = 2, None, 1
+    while data[:2] == b"\xff\xd8" and at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xDA:
+        marker = data[at + 1]
+        if marker == 0xFF:
+            at += 1
+            continue
+        segment = data[at + 4 : at + 2 + int.from_bytes(data[at + 2 : at + 4])]
+        if marker == 0xE1 and segment.startswith(b"Exif") and (match := _ORIENTATION.search(segment)):
+            orientation = (match[1] or match[2])[0]
+        elif 0xC0 <= marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC) and len(segment) >= 6:
+            if segment[0] != 8:
+                raise UnsupportedError(
+                    f"the JPEG has {segment[0]} bits a channel; rgb/uint8/v1 holds 8, never reduced."
+                )
+            if marker > 0xC2 or segment[5] not in (1, 3):
+                raise UnsupportedError("the JPEG is CMYK, lossless or arithmetic-coded; pass its RGB pixels instead.")
+            size = int.from_bytes(segment[3:5]), int.from_bytes(segment[1:3])
+        at += 4 + len(segment)
+    if size is None or not min(size):
+        raise WarehouseError("the bytes are not a JPEG file; pass a whole JPEG, or decoded pixels as an array.")
+    if data.rfind(b"\xff\xd9", at) < 0:
+        raise WarehouseError("the JPEG is cut short; restore it or download it again.")
+    check_image_size(*size)
+    return JpegInfo(*size, orientation)
+
+
+def decode_jpeg(data: bytes | np.ndarray, width: int, height: int, out: np.ndarray | None = None) -> np.ndarray:
+    """`[height,width,3]` uint8 RGB, decoded straight into `out` if that is given."""
+    if out is None:
+        out = np.empty((height, width, 3), np.uint8)
+    try:
+        if _turbo().decode_jpeg(data, buffer=out).shape == out.shape:
+            return out
+        problem = "another size"
+    except ValueError as error:
+        problem = str(error)
+    found = inspect_jpeg(bytes(data))
+    if found[:2] != (width, height):
+        raise WarehouseError(f"the JPEG is {found.width}x{found.height}, but the view is {width}x{height}.")
+    # TurboJPEG's strict mode also stops at harmless oddities, such as padding or rare chroma layouts.
+    import cv2
+
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = None if _LOST_PIXELS.search(problem) else cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if pixels is None:
+        raise WarehouseError(f"the JPEG is damaged ({problem}); restore it or download it again.")
+    out[...] = pixels
+    return out

@@ -1,0 +1,23 @@
+"""Writing files so that a crash leaves either all of one or nothing."""
+
+import os
+import uuid
+from pathlib import Path
+
+STAGING = ".staging"  # In a release's folder: work in progress, which readers skip and the next writer clears.
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(release: Path, path: Path, data: bytes) -> None:
+    """Put `data` at `path`, somewhere in `release`, in one step."""
+    partial = release / STAGING / uuid.uuid4().hex
+    partial.write_bytes(data)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    os.replace(partial, path)

@@ -1,0 +1,363 @@
+"""Writing one view."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hwdata.contract.errors import WarehouseError, located
+from hwdata.contract.limits import MAX_FRAMES, check_limit
+from hwdata.contract.metainfo import METAINFO
+from hwdata.contract.names import check_id
+from hwdata.contract.registry import CAMERAS, INTENSITY, LABELS, POLYGONS
+from hwdata.contract.text import json_document, json_line
+from hwdata.video.source import SourceVideo
+from hwdata.writing.completion import KEYPOINTS, complete_components
+from hwdata.writing.draft import Draft, Locator, locator
+from hwdata.writing.objects import ObjectWriter
+from hwdata.writing.rasters import DepthTrack, ImageSize, MaskTrack, RasterTrack, RgbTrack
+from hwdata.writing.tracks import RecordsTrack, Spool, TensorTrack, Track, as_array
+
+# What `append` and `write` take, with its modality and the key of the component that it goes to.
+_INPUTS = {
+    "rgb": ("rgb", "rgb"),
+    "depth": ("depth", "depth"),
+    "intrinsic": ("camera", "intrinsic"),
+    "distortion": ("camera", "distortion"),
+    "extrinsic": ("camera", "extrinsic"),
+    "mano": ("mano", "mano"),
+    "keypoints_uv": ("keypoints", "keypoints_uv"),
+    "keypoints_xyz": ("keypoints", "keypoints_xyz"),
+    "keypoints_visibility": ("keypoints", "keypoints_visibility"),
+    "hand_visibility": ("", "hand_visibility"),
+    "mask": ("masks", "segment"),
+    "foreground": ("masks", "segment"),
+    "polygons": ("masks", "segment"),
+    "labels": ("masks", "labels"),
+    "relations": ("contact", "contact"),
+}
+_ARRAYS = {
+    "extrinsic": ("camera/extrinsic.pt", "transform/se3/v1"),
+    "mano": ("annotation/mano/motion.pt", "mano/axis_angle61/v1"),
+    "keypoints_uv": ("annotation/keypoints/uv.pt", "keypoints/uv/v1"),
+    "keypoints_xyz": ("annotation/keypoints/xyz.pt", "keypoints/xyz/v1"),
+}
+_SEGMENTS = {"mask": LABELS, "foreground": INTENSITY, "polygons": POLYGONS}
+_EMPTY_LABEL = {"mask_value": None, "category_id": None, "entity_id": None, "part_id": None}
+_RELATION = {"relation_type": "contact", "object_id": None, "provenance": {"kind": "source", "method": "as labelled"}}
+
+
+class CopiedVideo(NamedTuple):
+    """What `ViewWriter.copy_video` found: `source.times_ns` has one entry for each frame taken."""
+
+    source: SourceVideo
+    encoded_anew_because: str | None
+
+
+class ViewWriter:
+    """From `ReleaseWriter.view`. Give it frames with `append`, whole arrays with `write`, or both.
+
+    Attributes:
+        report: Anything put here, such as residuals or counts of excluded frames, joins the verification report.
+    """
+
+    def __init__(
+        self,
+        draft: Draft,
+        meta: dict[str, Any],
+        *,
+        source: Locator | None,
+        image_size: Sequence[int] | None,
+        clock_domain: str,
+        rgb_candidates: Sequence[str],
+    ) -> None:
+        self.report: dict[str, Any] = {}
+        self._draft, self._meta, self._source, self._clock_domain = draft, meta, source, clock_domain
+        self._first_source: Locator | None = None
+        self._size, self._rgb_candidates = ImageSize(image_size), rgb_candidates
+        self._rows, self._count = Spool(draft.workspace.target(meta["sampling"]["frames_ref"])), 0
+        self._objects: dict[str, ObjectWriter] = {}
+        self._unavailable = {
+            key: "left out of this release on request"
+            for modality, key in _INPUTS.values()
+            if modality in draft.without and key not in ("distortion", "labels", "keypoints_visibility")
+        }
+
+    def __len__(self) -> int:
+        """The number of frames appended so far."""
+        return self._count
+
+    def append(
+        self,
+        *,
+        timestamp_ns: int | None = None,
+        source: Locator | None = None,
+        source_frame_id: int | str | None = None,
+        sample_id: str | None = None,
+        sync_id: str | int | None = None,
+        split: str | None = None,
+        annotation_matches: Mapping[str, Any] | None = None,
+        fields: Mapping[str, Any] | None = None,
+        **values: Any,
+    ) -> None:
+        """Add one frame. Whatever is left out, or None, is invalid on this frame.
+
+        Args:
+            timestamp_ns: The capture time as an integer, in the view's `clock_domain`.
+            source: Where the frame came from: a file name, or a dict such as `{"file": ..., "member": ...}`.
+            source_frame_id: The source's own number or name for it.
+            sample_id: A stable, unique name. Independent images get `<sequence>/<camera>/<index>` by default.
+            sync_id: Equal for the frames of one sequence that were taken at the same instant.
+            split: Overrides the view's.
+            annotation_matches: How each component's record was matched to this frame (§4.1).
+            fields: More for the frame's row, such as `image_variant`.
+            values: Any input of `write`, for one frame, and `<name>_valid` to mark more of it invalid.
+        """
+        unknown = [name for name in values if name.removesuffix("_valid") not in _INPUTS]
+        if unknown:
+            raise TypeError(f"append() does not take {', '.join(unknown)}; it takes {', '.join(_INPUTS)}")
+        if timestamp_ns is not None and not isinstance(timestamp_ns, int | np.integer):
+            raise TypeError(f"timestamp_ns must be an integer or None, found {timestamp_ns!r}")
+        frame = self._count
+        where = self._frame_source(source, frame)
+        for name, value in values.items():
+            if value is not None and name in _INPUTS and _INPUTS[name][0] not in self._draft.without:
+                with self._draft.step(_INPUTS[name][1], frame):
+                    self._append(name, value, values.get(f"{name}_valid"), where)
+        if sample_id is None and self._meta["sampling"]["type"] == "independent":
+            sample_id = f"{self._meta['sequence_id']}/{self._meta['camera_id']}/{frame}"
+        optional = {
+            "sample_id": sample_id,
+            "sync_id": sync_id,
+            "split": split,
+            "annotation_matches": annotation_matches,
+        }
+        row = {
+            "frame_index": frame,
+            "timestamp_ns": timestamp_ns,
+            "clock_domain": None if timestamp_ns is None else self._clock_domain,
+            "source_frame_id": source_frame_id,
+            "source_locator": where,
+        }
+        with self._draft.step("frames", frame):
+            check_limit("the number of frames", frame + 1, MAX_FRAMES)
+            given = {name: value for name, value in optional.items() if value is not None}
+            self._rows.write(json_line(row | given | dict(fields or {}) | {"frame_index": frame}))
+        self._count += 1
+
+    def _frame_source(self, source: Locator | None, frame: int) -> dict[str, Any]:
+        if source is None:
+            return locator(self._view_source) | {"frame": frame}
+        self._first_source = self._first_source or source
+        return locator(source)
+
+    @property
+    def _view_source(self) -> Locator:
+        return self._source or self._first_source or "script/command.sh"
+
+    def _append(self, name: str, value: Any, valid: Any, where: dict[str, Any]) -> None:
+        is_array = name not in ("rgb", "depth", "labels", "relations", *_SEGMENTS)
+        values = as_array(value)[None] if is_array else [value]
+        track = self._track(name, values)
+        if track.count > self._count:
+            raise WarehouseError(f"{name} has been given for this frame already.")
+        track.pads = True
+        track.pad_to(self._count)
+        self._feed(name, track, values, None if valid is None else as_array(valid)[None], where)
+
+    def write(self, name: str, values: Any, valid: Any = None) -> None:
+        """Add many frames of one input; a further call adds further frames. In the end there must be exactly T.
+
+        Args:
+            name: One of these, each with the shape of one frame.
+                `rgb`: JPEG bytes (copied), PNG bytes, or uint8 `[H,W,3]`. `depth`: float `[H,W]`, metres.
+                `intrinsic` and `distortion`: as the view's `camera_model` stores them. `extrinsic`: `[4,4]`,
+                `T_camera_from_world`. `mano`: `[2,61]`. `keypoints_uv`, `keypoints_xyz`: `[2,21,2]`, `[2,21,3]`.
+                `keypoints_visibility` `[2,21]` and `hand_visibility` `[2]`: bool, or ratios as floats.
+                `mask`: integer codes `[H,W]`; or `foreground`: 0 to 255 `[H,W]`; or `polygons`: a list of
+                `{"mask_value", "polygons"}`. `labels`: a list of `{"mask_value", "category_id", "entity_id", ...}`.
+                `relations`: a list of `{"relation_type", "subject_id", "object_id", "status"}`.
+            values: An array `[N, ...]`; for images and lists, any iterable, in which None is an invalid frame.
+                Floats that are not finite become NaN and invalid.
+            valid: Bool, with the leading axes of the input's validity: marks more as invalid.
+        """
+        if name not in _INPUTS:
+            raise ValueError(f"name is {name!r}; it must be one of {', '.join(_INPUTS)}")
+        if _INPUTS[name][0] not in self._draft.without:
+            with self._draft.step(_INPUTS[name][1]):
+                self._feed(name, self._track(name, values), values, valid, None)
+
+    def _feed(self, name: str, track: Track, values: Iterable[Any], valid: Any, where: dict[str, Any] | None) -> None:
+        if isinstance(track, TensorTrack):
+            track.extend(as_array(values), valid)
+            return
+        for index, value in enumerate(values):
+            usable = None if valid is None else valid[index]
+            with located(frame=track.count):
+                if value is None:
+                    track.skip()
+                elif isinstance(track, RasterTrack):
+                    track.add(value, usable)
+                elif isinstance(track, RecordsTrack):
+                    defaults: dict[str, Any] = _EMPTY_LABEL if name == "labels" else {}
+                    if name == "relations":
+                        defaults = _RELATION | {"source_locator": where or self._frame_source(None, track.count)}
+                    track.add([defaults | item for item in value] if usable is None or usable else None)
+
+    def _track(self, name: str, values: Any) -> Track:
+        draft, key = self._draft, _INPUTS[name][1]
+        if name in _SEGMENTS and draft.schema_ids.setdefault(key, _SEGMENTS[name]) != _SEGMENTS[name]:
+            raise WarehouseError("a view has one segmentation: give mask, foreground or polygons, not several.")
+        if name == "keypoints_visibility":
+            ref = "annotation/keypoints/visibility.pt"
+            return draft.visibility(key, ref, as_array(values), {"hand": 2, "keypoint": 21})
+        if name == "hand_visibility":
+            return draft.visibility(key, "annotation/mano/visibility.pt", as_array(values), {"hand": 2})
+        if name in _ARRAYS:
+            return draft.tensor(key, *_ARRAYS[name])
+        if key not in draft.tracks:
+            track = draft.tracks[key] = self._new_track(name)
+            if isinstance(track, RasterTrack):
+                draft.schema_ids[key] = track.schema_id
+        return draft.tracks[key]
+
+    def _new_track(self, name: str) -> Track:
+        workspace, model_name = self._draft.workspace, self._meta["camera"]["model"]
+        model = CAMERAS[model_name]
+        if name == "intrinsic" and model.schema_id:
+            return self._draft.tensor(name, "camera/intrinsic.pt", model.schema_id)
+        if name == "distortion" and model.distortion:
+            shape = ("T", len(model.distortion))
+            return TensorTrack(workspace, "camera/distortion.pt", "float32", shape, ("T", "coefficient"), 1)
+        if name in ("intrinsic", "distortion"):
+            raise WarehouseError(
+                f"camera_model={model_name!r} takes no {name}; pass the right model to release.view()."
+            )
+        if name == "relations":
+            self._draft.schema_ids["contact"] = "contact/relations/v1"
+        makers: dict[str, Callable[[], Track]] = {
+            "rgb": lambda: RgbTrack(workspace, self._size, self._rgb_candidates),
+            "depth": lambda: DepthTrack(workspace, self._size),
+            "mask": lambda: MaskTrack(workspace, self._size, LABELS),
+            "foreground": lambda: MaskTrack(workspace, self._size, INTENSITY),
+            "polygons": lambda: RecordsTrack(workspace, "annotation/segment/polygons.jsonl", "instances"),
+            "labels": lambda: RecordsTrack(
+                workspace, "annotation/segment/instances.jsonl", "labels", with_validity=False
+            ),
+            "relations": lambda: RecordsTrack(workspace, "annotation/contact/relations.jsonl", "relations"),
+        }
+        return makers[name]()
+
+    def copy_video(self, path: str | os.PathLike[str]) -> CopiedVideo:
+        """Take the view's RGB from a video file: frame i is the i-th that a sequential, unrotated decode shows.
+
+        The stream is copied if the copy proves to show the same frames, and is encoded losslessly if not. Call `append`
+        without `rgb` once for each frame, before or after this, to give the frames their times and labels.
+        """
+        with self._draft.step("rgb"):
+            source, reason = SourceVideo(path), None
+            self._first_source = self._first_source or source.path.name
+            track = self._track("rgb", None)
+            if isinstance(track, RgbTrack):
+                reason = track.copy_video(source)
+        return CopiedVideo(source, reason)
+
+    def declare(self, name: str, **fields: Any) -> None:
+        """Set fields of a component's entry, such as `provenance`, `source_locator`, `valid_policy`, `source_lossy`,
+        `depth_origin`, `model_profile`, `keypoint_schema`, `segmentation_type` or `coverage`.
+
+        `name` is an input of `write`, `segment`, `contact`, or `keypoints` for both uv and xyz.
+        """
+        known = {name: (key,) for name, (_, key) in _INPUTS.items()} | {key: (key,) for _, key in _INPUTS.values()}
+        keys = KEYPOINTS if name == "keypoints" else known.get(name)
+        if keys is None:
+            raise ValueError(f"name is {name!r}; it must be keypoints or one of {', '.join(known)}")
+        for key in keys:
+            self._draft.declared[key] |= fields
+
+    def unavailable(self, name: str, reason: str) -> None:
+        """Record why a component is not provided."""
+        self._unavailable[name] = reason
+
+    def add_object(
+        self,
+        object_id: str,
+        *,
+        identity_scope: str = "sequence",
+        scope_id: str | None = None,
+        source: Locator | None = None,
+        **fields: Any,
+    ) -> ObjectWriter:
+        """Register an object, so that masks and contact can name it; a second call returns the same writer.
+
+        Args:
+            object_id: The name of its folder.
+            identity_scope: Where the id means one object: `frame`, `subsequence` or `sequence`.
+            scope_id: Which one; the view's sequence by default.
+            source: Where its identity came from.
+            fields: More for its metainfo, such as `category_id` and `source_object_id`.
+        """
+        if object_id not in self._objects:
+            scope = {"identity_scope": identity_scope, "scope_id": scope_id or self._meta["sequence_id"]}
+            with self._draft.step():
+                self._objects[object_id] = ObjectWriter(
+                    self._draft, object_id, scope | fields | {"source_locator": source}
+                )
+        return self._objects[object_id]
+
+    def write_vertex_contact(
+        self,
+        subject_id: str,
+        object_id: str,
+        kind: Literal["region", "distance"],
+        values: Any,
+        valid: Any = None,
+        **fields: Any,
+    ) -> None:
+        """Add `[N,V]` per-vertex contact of one pair, as `contact/<subject>__<object>/<kind>`: bool, or metres.
+
+        `fields` must give `topology_id` and, for a region, `geometry_ref`; for a distance, `source_geometry_ref`,
+        `target_geometry_ref` and `distance_definition`. A geometry is a `mesh_ref`, `mano/left` or `mano/right`.
+        """
+        if kind not in ("region", "distance"):
+            raise ValueError(f"kind is {kind!r}; it must be region or distance")
+        if "contact" in self._draft.without or "objects" in self._draft.without:
+            return
+        key = f"contact/{check_id(f'{subject_id}__{object_id}', 'the pair')}/{kind}"
+        with self._draft.step(key):
+            track = self._draft.tensor(key, f"annotation/{key}.pt", f"contact/vertex_{kind}/v1")
+            track.extend(as_array(values), valid)
+        self._draft.declared[key] |= {"subject_id": subject_id, "object_id": object_id, **fields}
+
+    # The rest is for `ReleaseWriter`.
+
+    def abandon(self) -> None:
+        for track in self._draft.tracks.values():
+            track.abandon()
+
+    def finish(self) -> None:
+        """Bring every track to T frames and write the metainfo."""
+        draft = self._draft
+        if draft.failed:
+            raise WarehouseError("an earlier call failed and left the view incomplete, so it was not published.")
+        if not self._count:
+            for _ in range(max((track.count for track in draft.tracks.values() if not track.static), default=0)):
+                self.append()
+        if not self._count or self._size.value is None:
+            raise WarehouseError(
+                "the view has no frames, or neither an image nor an image_size=, so it was not published."
+            )
+        self._rows.flushed()
+        components = complete_components(draft, self._count, self._view_source)
+        for writer in self._objects.values():
+            writer.finish(components, self._view_source)
+        reasons = {name: {"available": False, "reason": why} for name, why in self._unavailable.items()}
+        meta = self._meta | {"num_frames": self._count, "components": reasons | components}
+        model = (
+            meta["camera"]["model"] if "intrinsic" in components or meta["camera"]["model"] != "pinhole" else "unknown"
+        )
+        meta["camera"] = {"model": model, "schema_id": CAMERAS[model].schema_id, "image_size": self._size.value}
+        if meta["sampling"]["type"] == "independent" and self._count == 1:
+            meta["sampling"]["type"] = "single"
+        draft.workspace.target(METAINFO).write_bytes(json_document(meta))
