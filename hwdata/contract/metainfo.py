@@ -88,7 +88,7 @@ class Component:
     def schema(self) -> Schema:
         if not self.supported:
             raise UnsupportedError(
-                f"schema_id {self.schema_id!r} is not registered in this hwdata; upgrade it, or leave the modality out.",
+                f"schema_id {self.schema_id!r} is unsupported by this hwdata; upgrade it, or leave the modality out.",
                 component=self.key,
             )
         return SCHEMAS[self.schema_id]

@@ -1,7 +1,7 @@
 """The cache folder and its files. Everything in it is disposable: a file that fails any check is simply built again.
 
 A cache file is HDF5, so that it can be inspected, with contiguous datasets. Its user block lists their offsets under a
-checksum, so readers need only `pread` or `mmap`: no HDF5 handle crosses a fork, and no damaged file reaches the library.
+checksum, so readers need only `pread` or `mmap`: no HDF5 handle crosses a fork, and the library never sees damage.
 """
 
 import atexit
@@ -45,7 +45,7 @@ def digest(*parts: object) -> str:
 @cache
 def _stand_in(folder: str, reason: str) -> str:
     temporary, owner = tempfile.mkdtemp(prefix="hwdata-cache-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(temporary, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(temporary, ignore_errors=True) if os.getpid() == owner else None)
     warnings.warn(
         f"the cache folder {folder} cannot be written ({reason}), so new indexes go to {temporary} and last only for "
         "this run. Set HWDATA_CACHE or cache_dir= to a writable folder to keep them.",
@@ -143,7 +143,7 @@ def write_cache_file(path: str, note: object, datasets: dict[str, np.ndarray | S
                 file.seek(offsets[name])
                 checksum = xxh3_64()
                 for chunk in data.chunks if isinstance(data, Stream) else [data]:
-                    content = chunk if isinstance(chunk, bytes) else np.ascontiguousarray(chunk).reshape(-1).view("u1")
+                    content = chunk if isinstance(chunk, bytes) else chunk.ravel().view("u1").data
                     checksum.update(content)
                     file.write(content)
                 places[name] = offsets[name], file.tell() - offsets[name], checksum.intdigest()
@@ -197,6 +197,6 @@ class CacheFile:
         whole = np.frombuffer(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
         datasets = {name: whole[offset : offset + size] for name, (offset, size, _) in self._places.items()}
         whole_length = all(len(datasets[name]) == size for name, (_, size, _) in self._places.items())
-        if not whole_length or any(xxh3_64_intdigest(datasets[name]) != self._places[name][2] for name in checked):
+        if not whole_length or any(xxh3_64_intdigest(datasets[name].data) != self._places[name][2] for name in checked):
             raise DamagedCacheError
         return datasets

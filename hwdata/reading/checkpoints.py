@@ -1,7 +1,7 @@
 """The JPEG checkpoints of one video: made on a frame's first use and kept in the cache.
 
-Each frame has a slot of fixed size in a sparse file, under a checksum tied to its packet. So workers need no lock, and a
-slot that is unwritten, torn or damaged is just made again.
+Each frame has a slot of fixed size in a sparse file, under a checksum tied to its packet. So workers need no lock, and
+a slot that is unwritten, torn or damaged is just made again.
 """
 
 import os

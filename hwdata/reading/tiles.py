@@ -1,7 +1,7 @@
 """A tiled, bit-exact copy of one video's decoded frames, which reads many times faster than its codec.
 
-The file is named after the SHA-256 of the video, so it cannot be stale. `tiles` holds each frame's tiles in raster order,
-LZ4-compressed, each behind a checksum seeded with its number; `ends` holds where each one ends.
+The file is named after the SHA-256 of the video, so it cannot be stale. `tiles` holds each frame's tiles in raster
+order, LZ4-compressed, each behind a checksum seeded with its number; `ends` holds where each one ends.
 """
 
 import os

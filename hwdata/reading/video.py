@@ -110,7 +110,9 @@ class Video:
     def _checkpoints(self) -> "Checkpoints | None":
         from hwdata.reading.checkpoints import Checkpoints  # Brings numba with it.
 
-        return self.cache and Checkpoints(self.cache, self.table.checksum.sha256, self.file.width, self.file.height)
+        if self.cache is None:
+            return None
+        return Checkpoints(self.cache, self.table.checksum.sha256, self.file.width, self.file.height)
 
     def packets(self) -> Iterator[bytes]:
         """Each frame's packet, in presentation order."""

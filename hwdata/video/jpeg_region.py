@@ -2,9 +2,11 @@
 
 `index_jpeg` walks the Huffman stream once and notes, every `STEP` pixels of each MCU row, the bit position and the DC
 predictors. `cut_jpeg` then builds a small JPEG from those rows' bits: it codes the DC differences of a row's first MCU
-anew and copies the rest. Both answer "no" for any stream that they do not fully understand, and check every index, since
-the bytes may be damaged.
+anew and copies the rest. Both answer "no" for any stream that they do not fully understand, and check every index,
+since the bytes may be damaged.
 """
+
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -24,6 +26,8 @@ _TABLES = 8  # Eight offsets of Huffman tables: DC 0 to 3, then AC 0 to 3.
 _MCU = 16  # For each block of an MCU: component, DC table, AC table.
 _FIELDS = _MCU + 30
 
+_i64: Any = np.int64
+_u64: Any = np.uint64  # An unsigned index spares numba its test for negative ones.
 _compiled = njit(cache=True, nogil=True)
 _inlined = njit(inline="always")
 
@@ -40,12 +44,12 @@ def _word(data: np.ndarray, at: int) -> int:
 @_compiled
 def _parse_scan(data: np.ndarray, frame: int, at: int, end: int, header: np.ndarray) -> bool:
     """Lay out the MCU from the frame header at `frame` and the scan header from `at` to `end`."""
-    count = np.int64(data[frame + 5])
+    count = _i64(data[frame + 5])
     if end - at != 4 + 2 * count or data[at] != count or data[end - 3] or data[end - 2] != 63 or data[end - 1]:
         return False
     blocks = 0
     for component in range(count):
-        sampling, tables = np.int64(data[frame + 7 + 3 * component]), np.int64(data[at + 2 + 2 * component])
+        sampling, tables = _i64(data[frame + 7 + 3 * component]), _i64(data[at + 2 + 2 * component])
         across, down = (sampling >> 4, sampling & 15) if count > 1 else (1, 1)
         dc, ac = tables >> 4, 4 + (tables & 15)
         if data[at + 1 + 2 * component] != data[frame + 6 + 3 * component]:
@@ -83,7 +87,7 @@ def _parse(data: np.ndarray) -> np.ndarray:
         elif marker == 0xC4:
             while body + 17 <= end and not data[body] & 0xEC:
                 header[_TABLES + (data[body] >> 4) * 4 + (data[body] & 3)] = body + 1
-                body += 17 + np.int64(data[body + 1 : body + 17].sum())
+                body += 17 + _i64(data[body + 1 : body + 17].sum())
             if body != end:
                 break
         elif marker == 0xDD and end - body == 2:
@@ -108,7 +112,7 @@ def _decoding_tables(data: np.ndarray, header: np.ndarray) -> np.ndarray:
         for length in range(1, _FAST_BITS + 1 if at else 0):
             for _ in range(data[at + length - 1]):
                 following = prefix + (1 << (_FAST_BITS - length))
-                fast[table, prefix:following] = _entry(table, length, np.int64(data[symbol]))
+                fast[table, prefix:following] = _entry(table, length, _i64(data[symbol]))
                 symbol, prefix = symbol + 1, following
     return fast
 
@@ -128,10 +132,10 @@ def _long_entry(data: np.ndarray, at: int, table: int, prefix: int) -> int:
     """`_entry` of the code that starts the 16-bit `prefix`, or 0 if there is none."""
     symbol, first = at + 16, 0
     for length in range(1, 17):
-        count = np.int64(data[at + length - 1])
+        count = _i64(data[at + length - 1])
         offset = (prefix >> (16 - length)) - first
         if 0 <= offset < count:
-            return _entry(table, length, np.int64(data[symbol + offset]))
+            return _entry(table, length, _i64(data[symbol + offset]))
         symbol, first = symbol + count, (first + count) * 2
     return 0
 
@@ -139,10 +143,10 @@ def _long_entry(data: np.ndarray, at: int, table: int, prefix: int) -> int:
 @_inlined
 def _peek(bits: np.ndarray, position: int) -> int:
     """The 32 bits from `position` on."""
-    at = np.uint64(position >> 3)
-    window = np.int64(0)
+    at = _u64(position >> 3)
+    window = _i64(0)
     for ahead in range(5):
-        window = window << 8 | bits[at + np.uint64(ahead)]
+        window = window << 8 | bits[at + _u64(ahead)]
     return window >> (8 - (position & 7)) & 0xFFFFFFFF
 
 
@@ -153,7 +157,7 @@ def _walk_block(
     """A block's DC difference, and the positions after its DC and after its end; the last is -1 if it is broken."""
     dc, ac = header[_MCU + 3 * block + 1], header[_MCU + 3 * block + 2]
     window = _peek(bits, position)
-    entry = np.int64(fast[dc, window >> (32 - _FAST_BITS)])
+    entry = _i64(fast[dc, window >> (32 - _FAST_BITS)])
     if not entry:
         entry = _long_entry(data, header[_TABLES + dc], dc, window >> 16)
     category, used = entry >> 8, entry & 255
@@ -167,7 +171,7 @@ def _walk_block(
     while coefficient < 64:
         if available < 16:
             window, available = _peek(bits, position), 32
-        entry = np.int64(fast[ac, np.uint64(window >> (available - _FAST_BITS) & ((1 << _FAST_BITS) - 1))])
+        entry = _i64(fast[ac, _u64(window >> (available - _FAST_BITS) & ((1 << _FAST_BITS) - 1))])
         if not entry:
             entry = _long_entry(data, header[_TABLES + ac], ac, window >> (available - 16) & 0xFFFF)
             if not entry:
@@ -187,7 +191,7 @@ def _unstuff(data: np.ndarray, at: int, stop: int, bits: np.ndarray, marks: np.n
     """
     length = removals = 0
     while at < stop:
-        byte = data[np.uint64(at)]
+        byte = data[_u64(at)]
         if byte == 0xFF:
             marker = data[at + 1] if at + 1 < len(data) else 0xD9
             if marker and not 0xD0 <= marker <= 0xD7:
@@ -200,7 +204,7 @@ def _unstuff(data: np.ndarray, at: int, stop: int, bits: np.ndarray, marks: np.n
             removals += 1
             at += 2
         else:
-            bits[np.uint64(length)] = byte
+            bits[_u64(length)] = byte
             length += 1
             at += 1
     bits[length : length + _PADDING] = 0
@@ -321,7 +325,7 @@ def _put(out: np.ndarray, length: int, held: int, count: int, value: int, size: 
     while count >= 8:
         count -= 8
         byte = held >> count & 255
-        out[np.uint64(length)], out[np.uint64(length + 1)] = byte, 0
+        out[_u64(length)], out[_u64(length + 1)] = byte, 0
         length += 1 + (byte == 255)
     return length, held, count
 
@@ -360,8 +364,8 @@ def cut_jpeg(
     spans = np.empty((bottom - top, 2), np.int64)
     room, longest = header[_DATA] + 512, 0
     for row in range(top, bottom):
-        start = np.int64(checkpoints[row, first, 0]) << 15 | checkpoints[row, first, 1]
-        stop = np.int64(checkpoints[row, last, 0]) << 15 | checkpoints[row, last, 1]
+        start = _i64(checkpoints[row, first, 0]) << 15 | checkpoints[row, first, 1]
+        stop = _i64(checkpoints[row, last, 0]) << 15 | checkpoints[row, last, 1]
         if not 0 <= start <= stop < 8 * len(data):
             return refusal
         spans[row - top, 0], spans[row - top, 1] = start, stop

@@ -56,14 +56,15 @@ def _verification(release: Path) -> bytes:
         "| profile | videos | frames | frames compared pixel by pixel | MB | encode s | random read ms |",
         "|---|---|---|---|---|---|---|",
         *(
-            f"| {profile} | {total['videos']:,} | {total['frames']:,} | {total['compared']:,} | {total['bytes'] / 1e6:.1f} "
-            f"| {total['encode_seconds']:.2f} | {total['random_read_ms'] / total['videos']:.2f} |"
+            f"| {profile} | {total['videos']:,} | {total['frames']:,} | {total['compared']:,} "
+            f"| {total['bytes'] / 1e6:.1f} | {total['encode_seconds']:.2f} "
+            f"| {total['random_read_ms'] / total['videos']:.2f} |"
             for profile, total in sorted(totals.items())
         ),
     ]
     if fully_compared:
         lines += [
-            "\nEvery copied JPEG packet was compared with its source by SHA-256. Their pixels were compared on up to 16",
+            "\nEvery copied JPEG packet was compared with its source by SHA-256. Pixels were compared on up to 16",
             f"frames of each view, and on all frames of {', '.join(fully_compared)}.",
         ]
     return ("\n".join(lines) + "\n").encode()
@@ -71,7 +72,7 @@ def _verification(release: Path) -> bytes:
 
 def write_manifest(release: Path, fields: Mapping[str, Any]) -> None:
     """List every file of the release. The checksums of a view's files are those that the view records."""
-    files = {}
+    files: dict[str, Checksum] = {}
     for view in view_folders(release):
         prefix, record = view.relative_to(release).as_posix(), view / CHECKSUMS
         if record.exists():

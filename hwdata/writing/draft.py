@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hwdata.contract.errors import WarehouseError, located
-from hwdata.contract.registry import INTENSITY, LABELS, POLYGONS, SCHEMAS
+from hwdata.contract.registry import INTENSITY, LABELS, POLYGONS, SCHEMAS, Shape
 from hwdata.writing.tracks import TensorTrack, Track, Workspace
 
 Locator = str | dict[str, Any]
@@ -72,7 +72,7 @@ class Draft:
         """The track of a visibility attribute: boolean if `values` are, and a ratio if they are floats."""
         dtype = {"b": "bool", "f": "float32"}.get(values.dtype.kind)
         if dtype and key not in self.tracks:
-            shape = ("T", *axes.values())
+            shape: Shape = ("T", *axes.values())
             self.tracks[key] = TensorTrack(self.workspace, ref, dtype, shape, ("T", *axes), len(shape))
         if not dtype or self._tensor(key).dtype != dtype:
             raise WarehouseError(f"visibility must be all bool, or all floats from 0 to 1; found {values.dtype}.")
@@ -87,7 +87,7 @@ class Draft:
     def describe(self, key: str, fields: dict[str, Any], source: Locator) -> dict[str, Any]:
         """A metainfo entry: the defaults, then what was declared, then the `fields` that describe the files."""
         schema_id = self.schema_ids.get(key)
-        entry = {"available": True, "schema_id": schema_id} if schema_id else {}
+        entry: dict[str, Any] = {"available": True, "schema_id": schema_id} if schema_id else {}
         entry |= fields | _DEFAULTS.get(schema_id or "", {}) | {"provenance": _PROVENANCE, "source_locator": source}
         if schema_id and SCHEMAS[schema_id].unit:
             entry["unit"] = SCHEMAS[schema_id].unit

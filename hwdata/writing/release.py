@@ -109,7 +109,7 @@ class ReleaseWriter:
     ) -> None:
         for modality in without:
             _choose("without", modality, MODALITIES[1:])
-        for profile in rgb_candidates or [None]:
+        for profile in rgb_candidates or ["empty"]:
             _choose("rgb_candidates", profile, LOSSLESS_RGB)
         if "raw" in (dataset_id, release_id):
             raise ValueError("'raw' names the folder of untouched downloads; choose another dataset or release id")

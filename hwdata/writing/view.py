@@ -353,7 +353,7 @@ class ViewWriter:
         for writer in self._objects.values():
             writer.finish(components, self._view_source)
         reasons = {name: {"available": False, "reason": why} for name, why in self._unavailable.items()}
-        meta = self._meta | {"num_frames": self._count, "components": reasons | components}
+        meta: dict[str, Any] = self._meta | {"num_frames": self._count, "components": reasons | components}
         model = (
             meta["camera"]["model"] if "intrinsic" in components or meta["camera"]["model"] != "pinhole" else "unknown"
         )
