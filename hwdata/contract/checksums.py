@@ -14,7 +14,7 @@ CHECKSUMS = "checksums.json"
 MANIFEST = "doc/manifest.json"
 MANIFEST_DIGEST = "doc/manifest.sha256"  # One line, as `sha256sum` prints it.
 
-_RESTORE = "Restore it or download it again; if the change is deliberate, run `hwdata seal` on the release."
+RESTORE = "Restore it or download it again; if the change is deliberate, run `hwdata seal` on the release."
 
 
 class Checksum(msgspec.Struct, frozen=True, gc=False):
@@ -49,6 +49,11 @@ class Place(NamedTuple):
         return f"{self.view}/{self.ref}"
 
 
+def manifest_digest(manifest: bytes) -> bytes:
+    """The content of `MANIFEST_DIGEST`."""
+    return f"{Checksum.of(manifest).sha256}  manifest.json\n".encode()
+
+
 def release_of(view: str) -> str:
     """The release that a view's folder lies in, or its parent if it has been moved out of one."""
     data = os.path.dirname(os.path.dirname(view))
@@ -67,11 +72,11 @@ def check_unharmed(place: Place, found: Checksum) -> None:
         return
     checks_itself = ref.endswith((".json", ".jsonl", ".mkv")) and found.size != recorded.size
     if not checks_itself and not ref.endswith(".pt"):
-        raise WarehouseError(f"{ref} does not match its checksum in {CHECKSUMS}. {_RESTORE}")
+        raise WarehouseError(f"{ref} does not match its checksum in {CHECKSUMS}. {RESTORE}")
     manifest = Path(release_of(place.view), MANIFEST)
     known = parse_json(Path(place.view, CHECKSUMS).read_bytes(), CHECKSUMS, dict[str, Checksum])
     if manifest.exists():
         known |= parse_json(manifest.read_bytes(), manifest, Manifest).files
     for other, checksum in known.items():
         if checksum == found:
-            raise WarehouseError(f"{ref} holds what was written as {other}, so files were mixed up. {_RESTORE}")
+            raise WarehouseError(f"{ref} holds what was written as {other}, so files were mixed up. {RESTORE}")

@@ -18,7 +18,7 @@ def signature(path: str) -> Signature | None:
     """What tells one state of a file from the next; None if there is no such file."""
     try:
         status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError:  # Opening it says why.
         return None
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 

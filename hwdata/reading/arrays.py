@@ -33,13 +33,13 @@ def _load(read: Read, ref: str, dtype: str, shape: Shape, lengths: dict[str, int
     lengths.update((axis, length) for axis, length in zip(shape, array.shape, strict=True) if isinstance(axis, str))
     if array.dtype != dtype and (array.dtype, dtype) != (np.float64, "float32"):
         raise WarehouseError(f"{ref} is {array.dtype}, expected {dtype}; save it again as that.")
-    return array.astype(dtype, copy=False)
+    return array
 
 
 def _validity(read: Read, entry: dict[str, Any], shape: Shape, lengths: dict[str, int], static: bool) -> np.ndarray:
     if entry.get("valid_ref") is not None:
         valid = _load(read, check_ref(entry["valid_ref"], "valid_ref"), "bool", shape, lengths)
-        return valid.view(np.uint8) != 0
+        return np.asarray(valid.view(np.uint8) != 0)
     declared = entry.get("valid", True if static else None)
     if not isinstance(declared, bool):
         raise WarehouseError("it declares neither valid_ref nor valid, so nothing says which values can be used.")
@@ -76,9 +76,10 @@ def read_stored(
 def read_array(
     component: Component, attribute: str | None, num_frames: int, read: Read
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `read_stored`, but invalid floats are sure to be NaN and valid ones finite."""
+    """As `read_stored`, but floats are sure to be float32, invalid ones NaN and valid ones finite."""
     values, valid = read_stored(component, attribute, num_frames, read)
     if values.dtype.kind == "f":
+        values = values.astype(np.float32, copy=False)
         values[~valid] = np.nan
         broken = valid & ~np.isfinite(values).all(axis=tuple(range(valid.ndim, values.ndim)))
         if broken.any():

@@ -57,6 +57,7 @@ def complete_components(draft: Draft, count: int, source: Locator) -> dict[str, 
     if isinstance(distortion, TensorTrack):
         if "intrinsic" not in components:
             raise WarehouseError("distortion belongs to an intrinsic; write that too.", component="distortion")
+        distortion.share_validity(draft.tensor("intrinsic", "camera/intrinsic.pt", draft.schema_ids["intrinsic"]))
         components["intrinsic"]["distortion_ref"] = distortion.finish(with_validity=False)["data_ref"]
     if "segment" in components and draft.schema_ids["segment"] != INTENSITY:
         if not isinstance(labels, RecordsTrack):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import hwdata
-from hwdata.contract.checksums import CHECKSUMS, MANIFEST, MANIFEST_DIGEST, Checksum
+from hwdata.contract.checksums import CHECKSUMS, MANIFEST, MANIFEST_DIGEST, Checksum, manifest_digest
 from hwdata.contract.registry import SCHEMA_PATH, SCHEMA_VERSION
 from hwdata.contract.text import json_document, parse_json
 from hwdata.writing.files import replace_file
@@ -84,7 +84,7 @@ def write_manifest(release: Path, fields: Mapping[str, Any]) -> None:
             files[ref] = Checksum.of_file(path)
     manifest = json_document({**fields, "files": files})
     replace_file(release, release / MANIFEST, manifest)
-    replace_file(release, release / MANIFEST_DIGEST, f"{Checksum.of(manifest).sha256}  manifest.json\n".encode())
+    replace_file(release, release / MANIFEST_DIGEST, manifest_digest(manifest))
 
 
 def manifest_fields(release: Path) -> dict[str, Any]:

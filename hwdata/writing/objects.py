@@ -130,6 +130,7 @@ class ObjectWriter:
             fields: Go into the component's entry.
         """
         if not self._wanted:
+            self._meta["parts"] = [part["part_id"] for part in parts]  # Labels may still name them.
             return
         key, ref = f"{self._key}/articulation", f"{self._folder}/articulation.json"
         units = {"revolute": "rad", "prismatic": "m"}

@@ -161,6 +161,11 @@ class TensorTrack(Track):
     def skip(self) -> None:
         self.extend(np.zeros((1, *map(int, self._shape)), self.dtype), False)
 
+    def share_validity(self, other: "TensorTrack") -> None:
+        """Put NaN wherever `other`, whose validity file this track shares, is invalid."""
+        values = np.memmap(self._values.flushed(), self.dtype, "r+").reshape(self.count, -1)
+        values[~np.fromfile(other._valid.flushed(), bool)] = np.nan
+
     def finish(self, *, with_validity: bool = True) -> dict[str, Any]:
         shape = tuple(map(int, self._shape if self.static else (self.count, *self._shape)))
         save_tensor(self._workspace.target(self.ref), self._values, self.dtype, shape)
