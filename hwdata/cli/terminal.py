@@ -22,6 +22,12 @@ def complain(message: object) -> None:
     print(f"error: {_plain(message)}", file=sys.stderr, flush=True)
 
 
+def describe_bytes(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
 @contextmanager
 def progress(task: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
     """Gives a function that counts finished work: a bar on a terminal, and a line every few seconds in a log."""

@@ -9,6 +9,7 @@ from hwdata.geometry.cameras import (
     depth_to_points,
     mirror_distortion,
     project,
+    reorient_distortion,
     unpack_intrinsic,
     unproject,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "mirror_mano",
     "project",
     "quaternion_to_matrix",
+    "reorient_distortion",
     "transform_points",
     "unpack_intrinsic",
     "unproject",

@@ -115,15 +115,30 @@ def depth_to_points(
     return rays / rays[..., 2].where(forward, 1)[..., None] * depth.where(valid, 0)[..., None], valid
 
 
+def reorient_distortion(distortion: Tensor, model: Model, turn: Tensor) -> Tensor:
+    """Return the coefficients [...,C] of the camera that is rolled or mirrored about its optical axis.
+
+    `turn` [...,2,2] is the orthogonal matrix that takes a point's (X, Y) to the new camera's. Radial terms stay as they
+    are, and the tangential and thin-prism terms turn as vectors.
+    """
+    distortion = floats(distortion, "distortion", "C")
+    turn, (indices, names) = floats(turn, "turn", 2, 2, like=distortion), _model_indices(model)
+    padded = _padded(distortion, distortion)
+    leading = leading_shape(distortion=padded.shape[:-1], model=indices.shape, turn=turn.shape[:-2])
+    result = padded.expand(*leading, -1).clone()
+    for name in _LENSES.keys() & names:
+        chosen = (indices == CAMERA_MODELS.index(name)).to(padded.device)[..., None]
+        for pair in map(list, _LENSES[name].vectors):
+            result[..., pair] = (turn * padded[..., None, pair]).sum(-1).where(chosen, result[..., pair])
+    return result[..., : distortion.shape[-1]]
+
+
 def mirror_distortion(distortion: Tensor, model: Model) -> Tensor:
     """Return the coefficients [...,C] of the camera whose image is flipped left to right (X becomes -X).
 
     K changes as well: `cx` becomes `W - 1 - cx` and the skew changes sign.
     """
-    distortion = floats(distortion, "distortion", "C")
-    odd = [_LENSES[name].odd if name in _LENSES else () for name in CAMERA_MODELS]
-    signs = distortion.new_tensor([[-1 if i in flips else 1 for i in range(DISTORTION_WIDTH)] for flips in odd])
-    return (_padded(distortion, distortion) * signs[_model_indices(model)[0]])[..., : distortion.shape[-1]]
+    return reorient_distortion(distortion, model, torch.tensor([[-1.0, 0.0], [0.0, 1.0]]))
 
 
 def _model_name(model: str | int) -> str:

@@ -21,7 +21,7 @@ class Lens(ABC):
     """B cameras of one model."""
 
     width = 0  # How many coefficients the model has.
-    odd: tuple[int, ...] = ()  # Those that change sign when X does.
+    vectors: tuple[tuple[int, int], ...] = ()  # The pairs of them that are the x and y of a vector.
 
     def __init__(self, coefficients: Tensor) -> None:
         self.coefficients = coefficients
@@ -135,7 +135,7 @@ class Rational8(_PolynomialLens):
     """OpenCV's rational model: k1 k2 p1 p2 k3 k4 k5 k6."""
 
     width = 8
-    odd = (3,)
+    vectors = ((3, 2),)
 
     def _ideal(self, tangent: Tensor) -> Tensor:
         return tangent
@@ -183,7 +183,7 @@ class Fisheye624(Fisheye4):
     """Project Aria's model: k0..k5 p0 p1 s0..s3. The p and s terms act on the radially distorted position."""
 
     width = 12
-    odd = (6, 8, 9)
+    vectors = ((6, 7), (8, 10), (9, 11))
 
     def _distort(self, ideal: Tensor) -> tuple[Tensor, Tensor]:
         radial, radial_jacobian = super()._distort(ideal)

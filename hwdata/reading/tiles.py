@@ -15,15 +15,25 @@ import lz4.block
 import numpy as np
 from xxhash import xxh3_64_digest
 
-from hwdata.reading.cache import CacheFile, DamagedCacheError, Stream, write_cache_file
+from hwdata.reading.cache import CacheFile, DamagedCacheError, Stream, digest, write_cache_file
 from hwdata.video.ffv1 import Region
 
 _WIDTH, _HEIGHT = 128, 64
 _LEVEL = 4
 
 
-def tiles_name(sha256: str) -> str:
-    return f"{sha256[:32]}.h5"
+def tiles_name(sha256: str, profile: str) -> str:
+    """The same file decodes to other values under another profile."""
+    return f"{digest(sha256, profile)}.h5"
+
+
+def tiles_source(path: str) -> str | None:
+    """The video that a tiled copy was made from; None if the copy is damaged or unfinished."""
+    try:
+        with CacheFile(path) as file:
+            return file.note(str)
+    except (OSError, DamagedCacheError):
+        return None
 
 
 def compress_tiles(frame: np.ndarray) -> Iterator[bytes]:

@@ -16,7 +16,7 @@ from hwdata.contract.limits import MAX_DOCUMENT_BYTES, MAX_FILE_BYTES, check_lim
 from hwdata.contract.metainfo import METAINFO, OBJECTS, Component, parse_metainfo
 from hwdata.contract.names import check_ref, natural_key
 from hwdata.contract.registry import DEPTH_BITS, LABELS, POLYGONS
-from hwdata.contract.text import parse_json, parse_jsonl
+from hwdata.contract.text import convert, parse_json, parse_jsonl
 from hwdata.contract.wavefront import Mesh, parse_obj
 from hwdata.reading.arrays import read_array
 from hwdata.reading.cache import Cache
@@ -35,9 +35,10 @@ def open_view(path: str | os.PathLike[str], *, cache_dir: str | os.PathLike[str]
         path: The view's folder, `<release>/data/<sequence>/<camera>`.
         cache_dir: Where packet tables are kept; else `$HWDATA_CACHE`, else the user's cache folder.
     """
+    path = os.path.expanduser(path)
     if not os.path.lexists(os.path.join(path, METAINFO)):
         raise WarehouseError(
-            f"{os.fspath(path)} has no {METAINFO}: it is not a view, or is not fully downloaded. A view is "
+            f"{path} has no {METAINFO}: it is not a view, or is not fully downloaded. A view is "
             "<release>/data/<sequence>/<camera>; `hwdata info` lists them."
         )
     return View(path, Cache(cache_dir))
@@ -220,6 +221,8 @@ class View:
         indices = self._indices(frames)
         if schema.form == "video" and attribute is None:
             values, valid = self._read_video(component, indices, region)
+        elif schema.valid_profile and attribute == "valid":
+            values = valid = self._read_video(component, indices, region)[1]
         elif region is not None:
             raise ValueError(f"region applies only to rgb, depth and raster masks, not to {name}")
         elif schema.form != "tensor" and attribute is None:
@@ -261,7 +264,7 @@ class View:
         for _ in video.read([Request(frame, region, out) for frame, out in zip(indices, values, strict=True)]):
             pass
         if video.file.profile == DEPTH_BITS:
-            return values, values > 0  # Valid depth is exactly the depth that is not NaN.
+            return values, (values > 0) & (values < np.inf)  # What the validity video holds, by §3.2.2.
         return values, self.array(f"{component.key}.valid")[1][indices]
 
     def records(self, name: str) -> list[dict[str, Any]]:
@@ -273,6 +276,15 @@ class View:
             if component.schema.form != "records" or attribute:
                 raise ValueError(f"{name} ({component.schema_id}) has no JSONL rows; use view.read()")
             return self.rows(component.ref())
+
+    def mesh_ref(self, object_id: str, part: str | None = None) -> str | None:
+        """The mesh that an object, or one of its parts, declares as its own."""
+        holders = [self.objects[object_id]]
+        if part is not None:
+            articulation = self.find("articulation", (object_id, None))
+            parts = self.document(articulation.ref()).get("parts") if articulation else []
+            holders = [entry for entry in convert(parts, "parts", list[dict]) if str(entry.get("part_id")) == part]
+        return next((check_ref(holder["mesh_ref"], "mesh_ref") for holder in holders if holder.get("mesh_ref")), None)
 
     def mesh(self, name: str) -> Mesh:
         """A mesh, in metres, by its component's key or by a `mesh_ref`."""

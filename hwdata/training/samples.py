@@ -1,0 +1,151 @@
+"""Samples and batches as the stock `DataLoader` needs them, without copying a batch that is already whole.
+
+`__getitems__` must return a list of samples, which `default_collate` then stacks. Ours are real dicts that view the
+batch's arrays, and fill themselves only if someone looks at them. Their collate function hands back each array that no
+one has replaced.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from hwdata.training.buffers import LARGE, Loan, borrow, worker_pool
+
+# For each key, a tensor with a leading sample axis, or a list with one entry a sample.
+Batch = dict[str, Any]
+
+_PICTURES = ("rgb", "depth", "hand_mask", "foreground")
+
+
+def _layout(value: object) -> object:
+    return (value.data_ptr(), value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else None
+
+
+class Sample(dict[str, Any]):
+    """Row `row` of a batch. It pickles and copies as a plain dict."""
+
+    __slots__ = ("batch", "pending", "row")
+
+    def __init__(self, batch: Batch | None = None, row: int = 0) -> None:
+        self.batch, self.row, self.pending = batch, row, batch is not None
+
+    def __new__(cls, batch: Any = None, row: int | None = None, **fields: Any) -> Any:
+        # Code that rebuilds a mapping as `type(sample)(...)` gets a plain dict.
+        return dict(batch or {}, **fields) if row is None else super().__new__(cls)
+
+    def _fill(self) -> None:
+        self.pending = False
+        dict.update(self, {key: column[self.row] for key, column in (self.batch or {}).items()})
+
+    def __reduce_ex__(self, _: Any) -> tuple[type, tuple[dict[str, Any]]]:
+        return dict, (dict(self),)
+
+    def holding(self, fields: Mapping[str, Any]) -> "Sample":
+        """A sample in the same place of the same batch, with these fields."""
+        sample = Sample(self.batch, self.row)
+        sample.pending = False
+        dict.update(sample, fields)
+        return sample
+
+
+def _filling_first(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Sample) and argument.pending:
+                argument._fill()
+        return method(*arguments, **keywords)
+
+    return wrapper
+
+
+for _name, _method in vars(dict).items():
+    if callable(_method) and _name not in ("__new__", "__init__", "__getattribute__", "__class_getitem__", "fromkeys"):
+        setattr(Sample, _name, _filling_first(_method))
+
+
+def _is_column(values: list[Any], column: object) -> bool:
+    """Whether the values are still exactly the column's rows. An edit in place has changed the column too."""
+    if not isinstance(column, torch.Tensor) or len(values) != len(column):
+        return False
+    start, step = column.data_ptr(), column.stride(0) * column.itemsize
+    layout = column.shape[1:], column.stride()[1:], column.dtype
+    return all(_layout(value) == (start + row * step, *layout) for row, value in enumerate(values))
+
+
+def _stack(key: str, values: list[Any], collate_fn_map: Any) -> Any:
+    first = values[0]
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return collate(values, collate_fn_map=collate_fn_map)
+    if key in _PICTURES and (shapes := {tuple(value.shape[-2:]) for value in values}) != {first.shape[-2:]}:
+        raise ValueError(
+            f"this batch mixes frames of different sizes ({', '.join(f'{w}x{h}' for h, w in sorted(shapes))}), which "
+            "cannot be stacked. Pass size=(H, W) or crop=hwdata.HandCrop() to the dataset."
+        )
+    same = all((value.shape, value.dtype) == (first.shape, first.dtype) for value in values)
+    if same and get_worker_info() and _is_plain(first) and first.nbytes * len(values) >= LARGE:
+        buffer = worker_pool().allocate((len(values), *first.shape), first.numpy().dtype)
+        return torch.stack(values, out=torch.from_numpy(buffer))
+    return torch.stack(values)
+
+
+def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Batch:
+    source = samples[0].batch or {}
+    whole = len(samples) == len(source.get("frame_index", ())) and all(
+        isinstance(sample, Sample) and sample.batch is source and sample.row == row
+        for row, sample in enumerate(samples)
+    )
+    if whole and all(sample.pending for sample in samples):
+        batch = {
+            key: collate(column, collate_fn_map=collate_fn_map) if isinstance(column, list) else column
+            for key, column in source.items()
+        }
+    else:
+        batch = {}
+        for key in samples[0]:
+            values = [sample[key] for sample in samples]
+            kept = whole and _is_column(values, source.get(key))
+            batch[key] = source[key] if kept else _stack(key, values, collate_fn_map)
+    return _Parcel(batch) if get_worker_info() else batch
+
+
+class _Parcel(dict[str, Any]):
+    """A batch in a worker. It arrives as a plain dict."""
+
+    def __reduce_ex__(self, _: Any) -> tuple[type, tuple[dict[str, Any]]]:
+        return dict, (dict(self),)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a NumPy array can stand for it."""
+    if type(value) is not torch.Tensor:
+        return False
+    try:
+        value.numpy()
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def _send(parcel: _Parcel) -> tuple[Any, ...]:
+    """Large tensors go by reference to their slot, and small ones by value, so that none costs a descriptor."""
+    arrays = {key: value.numpy() for key, value in parcel.items() if _is_plain(value)}
+    loans, alive = worker_pool().lend(arrays)
+    small = {key: array for key, array in arrays.items() if key not in loans and array.nbytes < 4 * LARGE}
+    others = {key: None if key in loans or key in small else value for key, value in parcel.items()}
+    return _receive, (others, small, worker_pool().name, loans, alive)
+
+
+def _receive(
+    batch: Batch, small: dict[str, np.ndarray], lender: tuple[int, bytes], loans: dict[str, Loan], alive: set[int]
+) -> Batch:
+    arrays = small | (borrow(lender, loans, alive) if loans else {})
+    return batch | {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+
+default_collate_fn_map[Sample] = _collate
+ForkingPickler.register(_Parcel, _send)
