@@ -15,7 +15,8 @@ def _plain(message: object) -> str:
 
 
 def say(message: object = "") -> None:
-    print(_plain(message), flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(_plain(message).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def complain(message: object) -> None:

@@ -91,9 +91,10 @@ class Inspection:
     def _has_files(self, component: Component, attribute: str | None) -> bool:
         log, entry, within = self.log.about(component.key), component.entry, ""
         data = {None: ["data_ref"], "valid": [], "distortion": ["distortion_ref"]}.get(attribute)
+        needs_file = data is not None and "T" in (component.schema.valid_shape or ())
         if data is None:
             entry, data, within = entry["attributes"][attribute], ["data_ref"], f"attributes.{attribute}."
-        fields = data + ["valid_ref"] * (entry.get("valid_ref") is not None)
+        fields = data + ["valid_ref"] * (needs_file or entry.get("valid_ref") is not None)
         return all([self.present(log, entry.get(field), within + field) for field in fields])  # noqa: C419
 
     def validity(self, component: Component) -> np.ndarray | None:
