@@ -1,0 +1,55 @@
+"""What converters share: the runner, access to RAW, and geometry. docs/writing-a-converter.md shows how they fit."""
+
+from .converter import Converter, Failure, Option, Unit, UsageError, provenance, safe_id, say
+from .geometry import (
+    axis_angle,
+    check_residual,
+    invert,
+    move_points,
+    nan_where,
+    pinhole,
+    project,
+    quaternion_matrix,
+    repeat,
+    rigid,
+    rotation_matrix,
+    two_slots,
+)
+from .hands import MANOPTH_TIPS, SIDES, SMPLX_TIPS, Mano, join_motion, model_profile
+from .indexer import archive_stem
+from .raw import Raw, depth_to_metres, reading
+from .tree import split_name
+
+__all__ = [
+    "MANOPTH_TIPS",
+    "SIDES",
+    "SMPLX_TIPS",
+    "Converter",
+    "Failure",
+    "Mano",
+    "Option",
+    "Raw",
+    "Unit",
+    "UsageError",
+    "archive_stem",
+    "axis_angle",
+    "check_residual",
+    "depth_to_metres",
+    "invert",
+    "join_motion",
+    "model_profile",
+    "move_points",
+    "nan_where",
+    "pinhole",
+    "project",
+    "provenance",
+    "quaternion_matrix",
+    "reading",
+    "repeat",
+    "rigid",
+    "rotation_matrix",
+    "safe_id",
+    "say",
+    "split_name",
+    "two_slots",
+]

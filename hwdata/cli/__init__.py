@@ -4,7 +4,10 @@ import sys
 
 import typer
 
+from hwdata.cli import inspect, prepare
+from hwdata.cli.convert import CONTEXT, convert, source_list
 from hwdata.cli.terminal import complain
+from hwdata.cli.validate import validate
 from hwdata.contract.errors import WarehouseError
 
 app = typer.Typer(
@@ -14,6 +17,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(context_settings=CONTEXT, epilog=source_list(), no_args_is_help=True)(convert)
+app.command()(validate)
+
+
+for _command in (inspect.info, prepare.index, prepare.cache, inspect.seal):
+    app.command()(_command)
 
 
 def main() -> None:

@@ -121,14 +121,27 @@ class ReleaseWriter:
         settings = {**(options or {}), "without": sorted(without), "rgb_candidates": sorted(rgb_candidates)}
         self._options = parse_json(json_document(settings), "options")
         self._command, self._overwrite = command or [Path(sys.executable).name, *sys.orig_argv[1:]], overwrite
-        self._open, self._stack = False, ExitStack()
+        self._open, self._reserved, self._stack = False, False, ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stack": None}
 
+    @contextmanager
+    def reserve(self) -> Iterator[Path]:
+        """Lock the release ahead of opening it, and give a work folder that no crash leaves behind for good."""
+        with _sole_writer(self.path):
+            work = self.path / STAGING / uuid.uuid4().hex
+            work.mkdir()
+            self._reserved = True
+            try:
+                yield work
+            finally:
+                self._reserved = False
+
     def __enter__(self) -> "ReleaseWriter":
         with ExitStack() as stack:
-            stack.enter_context(_sole_writer(self.path))
+            if not self._reserved:
+                stack.enter_context(_sole_writer(self.path))
             for name in ("data", "doc", "script") if self._overwrite else ():
                 with suppress(FileNotFoundError):  # One rename each, so that no half-deleted view is ever seen.
                     (self.path / name).rename(self.path / STAGING / name)

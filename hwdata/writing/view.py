@@ -75,6 +75,7 @@ class ViewWriter:
         self.report: dict[str, Any] = {}
         self._draft, self._meta, self._source, self._clock_domain = draft, meta, source, clock_domain
         self._first_source: Locator | None = None
+        self._copying: SourceVideo | None = None
         self._size, self._rgb_candidates = ImageSize(image_size), rgb_candidates
         self._rows, self._count = Spool(draft.workspace.target(meta["sampling"]["frames_ref"])), 0
         self._objects: dict[str, ObjectWriter] = {}
@@ -87,6 +88,12 @@ class ViewWriter:
     def __len__(self) -> int:
         """The number of frames appended so far."""
         return self._count
+
+    @property
+    def progress(self) -> int:
+        """The most frames that any input has reached. Another thread may ask."""
+        counts = [track.count for track in list(self._draft.tracks.values())]
+        return max(self._count, len(self._copying.times_ns) if self._copying else 0, *counts)
 
     def append(
         self,
@@ -257,6 +264,7 @@ class ViewWriter:
         """
         with self._draft.step("rgb"):
             source, reason = SourceVideo(path), None
+            self._copying = source
             self._first_source = self._first_source or source.path.name
             track = self._track("rgb", None)
             if isinstance(track, RgbTrack):
