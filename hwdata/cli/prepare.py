@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 CacheDir = Annotated[Path | None, typer.Option(help="The cache folder; else $HWDATA_CACHE, else the user's.")]
 Jobs = Annotated[int, typer.Option(min=1, help="How many videos to work on at once.")]
 
+_CORES = os.cpu_count() or 1
+
 
 def _finish(failures: Iterable[WarehouseError]) -> None:
     messages = dict.fromkeys(map(str, failures))
@@ -31,12 +34,14 @@ def _writable_cache(folder: Path | None) -> "Cache":
     from hwdata.reading.cache import Cache
 
     cache = Cache(folder)
-    if not cache.roots[0].startswith(cache.folder):
+    with warnings.catch_warnings(action="ignore"):  # Its stand-in would be of no use here.
+        has_stand_in = len(cache.roots) > 1
+    if has_stand_in:
         raise WarehouseError(f"nothing would be kept, since {cache.folder} cannot be written; pass --cache-dir.")
     return cache
 
 
-def index(root: Root, cache_dir: CacheDir = None, jobs: Jobs = os.cpu_count() or 1) -> None:
+def index(root: Root, cache_dir: CacheDir = None, jobs: Jobs = _CORES) -> None:
     """Build the catalog, packet tables and JPEG checkpoints now, instead of during the first epoch."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -72,14 +77,14 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete ROOT's copies, or the whole cache.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only tell the size.")] = False,
     cache_dir: CacheDir = None,
-    jobs: Jobs = os.cpu_count() or 1,
+    jobs: Jobs = _CORES,
 ) -> None:
     """Keep a disposable, bit-exact copy of slow videos that datasets then use by themselves.
 
     It can be interrupted; running it again goes on with the videos that are left.
     """
     from hwdata.reading.discovery import find_views
-    from hwdata.reading.preparation import VIDEO_ROLES, build_tiles, estimate_tile_bytes, slow_videos
+    from hwdata.reading.preparation import VIDEO_ROLES, build_tiles, estimate_tile_bytes, plan_tiles
 
     wanted = dict.fromkeys(word.strip().lower() for word in modalities.split(","))
     if wanted.keys() - VIDEO_ROLES.keys():
@@ -90,24 +95,21 @@ def cache(
     if root is None:
         raise typer.BadParameter("pass ROOT, --list or --clear")
     store = _writable_cache(cache_dir)
-    videos, pending = slow_videos(find_views(root), wanted, store), []
-    with progress("Checking", len(videos), "videos") as advance:
-        for video in videos:
-            pending += [] if video.has_tiles() else [video]
-            del video.table  # Those of a large release would not all fit in memory.
-            advance(1)
+    folders = find_views(root)
+    with progress("Checking", len(folders), "views") as advance:
+        cached, pending, failures = plan_tiles(folders, wanted, store, advance)
     frames, size = sum(video.file.num_frames for video in pending), estimate_tile_bytes(pending)
     free = shutil.disk_usage(store.folder).free
-    say(f"{len(videos) - len(pending):,} of {len(videos):,} videos ({', '.join(wanted)}) are cached in {store.folder}")
+    say(f"{len(cached):,} of {len(cached + pending):,} videos ({', '.join(wanted)}) are cached in {store.folder}")
     if pending:
         say(f"The other {frames:,} frames will take about {describe_bytes(size)}; {describe_bytes(free)} are free.")
-    if dry_run or not pending:
-        return
-    if size > free:
-        raise WarehouseError("that is not enough room; cache fewer modalities or sequences, or pass --cache-dir.")
-    with progress("Caching", frames, "frames") as advance:
-        failures = build_tiles(pending, jobs, advance)
-    say(f"Cached {len(pending) - len(failures):,} videos.")
+    if pending and not dry_run:
+        if size > free:
+            raise WarehouseError("that is not enough room; cache fewer modalities or sequences, or pass --cache-dir.")
+        with progress("Caching", frames, "frames") as advance:
+            failed = build_tiles(pending, jobs, advance)
+        say(f"Cached {len(pending) - len(failed):,} videos.")
+        failures += failed
     _finish(failures)
 
 

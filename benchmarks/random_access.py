@@ -1,0 +1,147 @@
+"""Time every read path beside the other ways to load the same samples, and check that the pixels agree.
+
+    python benchmarks/random_access.py [--footage FOLDER_OR_VIDEO ...] [--only REGEX] [--json FILE]
+
+A folder holds JPEG or PNG frames and, with `depth` in their names, 16-bit depth PNGs in millimetres. Peers that are not
+installed are skipped. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from contenders import OURS, Contest
+from corpus import Corpus
+from timing import batch_rate, evict, isolated, machine
+from workloads import CODEC, WORKLOADS, Workload
+
+_PACKAGES = {"DALI": "nvidia.dali", "WebDataset": "webdataset", "decord": "decord", "torchcodec": "torchcodec"}
+_WARM_UP = 12  # Batches: enough for every loader to have all its buffers.
+_SLOW = ("ffv1", "h264rgb", "h264")
+
+
+def _installed(peer: str) -> bool:
+    try:
+        return find_spec(_PACKAGES.get(peer.split()[0].rstrip(","), "numpy")) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _prepare(workload: Workload, corpus: Corpus) -> Path:
+    """The cache folder, in the state that the workload calls for."""
+    cache = corpus.folder / {"first": "first", "cached": "cached"}.get(workload.state, "indexed")
+    commands = {"first": [], "cached": [["index"], ["cache", "--modalities", "rgb,depth,masks"]]}
+    if not cache.exists():
+        # The other views are hard links to these, and so share their packet tables, checkpoints and tiles.
+        folders = {view.parent for view in corpus.views[: workload.recipe.distinct]}
+        for command in commands.get(workload.state, [["index"]]):
+            for root in [corpus.root] if len(folders) > 1 else folders:
+                arguments = [sys.executable, "-m", "hwdata", *command, str(root), "--cache-dir", str(cache)]
+                subprocess.run(arguments, check=True, capture_output=True)
+    return cache
+
+
+def _rate(contest: Contest, name: str, seconds: float, seed: int) -> float:
+    workload = contest.workload
+    torch.set_num_threads(1)
+    if name == CODEC:
+        return contest.codec_rate(seconds)
+    decodes_video = (
+        workload.recipe.kind in _SLOW or "depth" in workload.modalities or name.startswith(("torchcodec", "decord"))
+    )
+    warm_up = 2 if decodes_video and (name != OURS or workload.state != "cached") else _WARM_UP
+    if workload.state == "first":  # The whole epoch counts, with its start.
+        shutil.rmtree(contest.cache, ignore_errors=True)
+        seconds, warm_up = (np.inf, 0) if name == OURS else (seconds, warm_up)
+    batches = contest.batches(name, contest.order(seed), workload.batch_size, workload.workers)
+    if workload.state == "cold":
+        evict(contest.corpus.folder)
+    return workload.batch_size * batch_rate(batches, seconds, warm_up)
+
+
+def _difference(contest: Contest, name: str) -> float:
+    """The largest difference between a peer's values and ours."""
+    positions = np.arange(4) if name == "WebDataset" else contest.order(99)[:4]
+    ours, theirs = (isolated(contest.pixels, who, positions) for who in (OURS, name))
+    shared = ours.keys() & theirs.keys()
+    return max((float(np.abs(ours[key].astype(np.float64) - theirs[key]).max()) for key in shared), default=0.0)
+
+
+def _disk_bytes(folder: Path, pattern: str) -> int:
+    return sum({(status := path.stat()).st_ino: status.st_blocks * 512 for path in folder.glob(pattern)}.values())
+
+
+def run(workload: Workload, corpus: Corpus, seconds: float, rounds: int) -> dict[str, Any]:
+    contest = Contest(workload, corpus, _prepare(workload, corpus))
+    peers = [peer for peer in workload.peers if _installed(peer)]
+    differences, rates = {}, {}
+    for name in [OURS, *peers]:
+        try:
+            if name not in (OURS, CODEC):
+                differences[name] = _difference(contest, name)
+            rates[name] = [isolated(_rate, contest, name, seconds, 0)]
+        except (RuntimeError, EOFError) as error:
+            if name == OURS:
+                raise
+            print(f"  {name} cannot read this: {str(error).strip().splitlines()[-1:]}")
+    if differences.get("loose files, OpenCV") and workload.task != "crop":
+        raise SystemExit(f"{workload.name}: hwdata's pixels differ from OpenCV's on the source files")
+    # Further rounds alternate between hwdata and each contender that decides a ratio.
+    rivals = sorted(rates.keys() - {OURS, CODEC}, key=lambda name: -rates[name][0])
+    deciding = [name for name in rates if name in (OURS, CODEC, "DALI", "loose files, OpenCV", *rivals[:2])]
+    for seed in range(1, rounds):
+        for name in deciding:
+            rates[name].append(isolated(_rate, contest, name, seconds, seed))
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    print(f"{workload.name}")
+    for name, rate in medians.items():
+        ratio = "" if name == OURS else f"{medians[OURS] / rate:6.2f}x"
+        pixels = {None: "", 0: "same pixels"}.get(
+            differences.get(name), f"differs by up to {differences.get(name, 0):g}"
+        )
+        print(f"  {name:26}{rate:10,.1f}/s {ratio:8} {pixels}", flush=True)
+    patterns = {"rgb": "Bench/v1/data/*/*/observation/rgb.mkv", "depth": "Bench/v1/data/*/*/observation/depth*.mkv"}
+    patterns |= {
+        "masks": "Bench/v1/data/*/*/annotation/segment/mask.mkv",
+        "cache": f"{contest.cache.name}/*/[ct][hi]*/*",
+    }
+    patterns |= {"loose rgb": "loose/*.color.*", "loose depth": "loose/*.depth.png", "loose masks": "loose/*.mask.png"}
+    sizes = {name: _disk_bytes(corpus.folder, pattern) // corpus.stored for name, pattern in patterns.items()}
+    return {"rates": medians, "rounds": rates, "differences": differences, "bytes_a_frame": sizes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--footage", type=Path, nargs="*", default=[], help="default: the demo scene")
+    parser.add_argument(
+        "--work", type=Path, help="keeps the corpora (about 10 GB) for further runs on the same footage"
+    )
+    parser.add_argument("--only", default="", help="run the workloads whose names match")
+    parser.add_argument("--seconds", type=float, default=2.0, help="the least time of one measurement")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, help="add the results to this file")
+    arguments = parser.parse_args()
+    print(machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        work = (arguments.work or Path(scratch)).absolute()
+        results = json.loads(arguments.json.read_text()) if arguments.json and arguments.json.exists() else {}
+        for workload in WORKLOADS:
+            if re.search(arguments.only, workload.name):
+                corpus = isolated(Corpus, workload.recipe, work, arguments.footage)
+                results[workload.name] = run(workload, corpus, arguments.seconds, arguments.rounds)
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
