@@ -63,7 +63,7 @@ class HandCrop:
         _check_number("HandCrop.padding", self.padding, 0.1, 100)
         _check_number("HandCrop.aspect", self.aspect, 0.1, 1)
         _check_number("HandCrop.min_box", self.min_box, 0, math.inf)
-        check_choices("HandCrop.side", () if self.side is None else self.side, ("left", "right"))
+        check_choices("HandCrop.side", [] if self.side is None else [self.side], ("left", "right"))
         if self.boxes is not None and not isinstance(self.boxes, Mapping):
             raise TypeError(f"HandCrop.boxes must map sample ids to [2,4] boxes, found {type(self.boxes).__name__}")
 
@@ -142,6 +142,7 @@ class Options:
                 raise ValueError(f"size is {self.size!r}; it must be (height, width)")
             for length in self.size:
                 check_integer("each of size", length, 1, MAX_SIDE)
+            object.__setattr__(self, "size", tuple(map(int, self.size)))
         if not isinstance(self.fill, Real):
             raise TypeError(f"fill must be a number, found {self.fill!r}")
         if self.size and self.crop:

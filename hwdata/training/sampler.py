@@ -35,7 +35,7 @@ class WarehouseSampler(DistributedSampler[int]):
         weights: The share of each `dataset_id`, whatever its size. Each dataset goes through all its samples before it
             repeats one, also across epochs. By default every sample is equally likely.
         epoch_length: Samples an epoch, over all ranks; the dataset's length by default. It is rounded up to a multiple
-            of the number of ranks.
+            of the number of ranks times `frames_per_gop`.
         frames_per_gop: Draw this many frames of one GOP side by side, so that a batch decodes them in one pass. Make
             the batch size a multiple of it. It gains nothing for JPEG and other intra-only video.
         seed: The same on all ranks.
@@ -72,7 +72,8 @@ class WarehouseSampler(DistributedSampler[int]):
         self._continues = weights is not None or epoch_length is not None
         self._block = int(frames_per_gop)
         self._gops = dataset.gop_numbers() if frames_per_gop > 1 else None
-        self.num_samples = math.ceil((epoch_length or len(dataset)) / self.num_replicas)
+        unit = self._block if self._continues else 1
+        self.num_samples = math.ceil((epoch_length or len(dataset)) / (self.num_replicas * unit)) * unit
         self.total_size = self.num_samples * self.num_replicas
         if not shuffle:
             self.num_samples, self.total_size = len(range(self.rank, len(dataset), self.num_replicas)), len(dataset)
@@ -115,19 +116,20 @@ class WarehouseSampler(DistributedSampler[int]):
         order, gops = order[by_gop], gops[by_gop]
         first, end = np.searchsorted(gops, gops, "left"), np.searchsorted(gops, gops, "right")
         left_over = np.arange(len(order)) - first >= (end - first) // self._block * self._block
-        return self._shuffle_blocks(np.concatenate([order[~left_over], order[left_over]]), 2, source, number)
-
-    def _shuffle_blocks(self, order: np.ndarray, *key: int) -> np.ndarray:
-        count = len(order) // self._block
-        blocks = order[: count * self._block].reshape(count, self._block)[_random_order(count, self.seed, *key)]
-        return np.concatenate([blocks.ravel(), order[count * self._block :]])
+        order = np.concatenate([order[~left_over], order[left_over]])
+        # In an endless run, the pass begins by filling the block that the one before it left open.
+        opening = min(-number * len(order) % self._block, len(order)) if self._continues else 0
+        count = (len(order) - opening) // self._block
+        blocks, rest, head = np.split(order, [count * self._block, len(order) - opening])
+        blocks = blocks.reshape(count, self._block)[_random_order(count, self.seed, 2, source, number)]
+        return np.concatenate([head, blocks.ravel(), rest])
 
     def _epoch_order(self) -> np.ndarray:
         if not self._continues:
             return np.resize(self._pass(0, self.epoch), self.total_size)
         # Each source is an endless run of passes. An epoch takes the next stretch of each, in whole blocks; a random
         # offset rounds the shares without bias.
-        blocks = math.ceil(self.total_size / self._block)
+        blocks = self.total_size // self._block
         offsets = (mix(self.seed, 3, np.arange(self.epoch + 1)) >> np.uint64(24)) / 2**40
         edges = np.minimum(np.floor(np.cumsum(self._shares) * blocks + offsets[:, None]), blocks).astype(np.int64)
         edges[:, np.flatnonzero(self._shares)[-1] :] = blocks
@@ -139,7 +141,12 @@ class WarehouseSampler(DistributedSampler[int]):
                 stretches.append(
                     self._pass(source, number)[max(start - number * size, 0) : start + count - number * size]
                 )
-        return self._shuffle_blocks(np.concatenate(stretches), 4, self.epoch)[: self.total_size]
+        # Only the sources' turns are shuffled, so that each keeps its own order.
+        turns = np.repeat(np.arange(len(self._sources)), counts[-1] // self._block)
+        places = np.argsort(turns[_random_order(blocks, self.seed, 4, self.epoch)], kind="stable")
+        order = np.empty((blocks, self._block), np.int64)
+        order[places] = np.concatenate(stretches).reshape(blocks, self._block)
+        return order.ravel()
 
     def _positions(self) -> np.ndarray:
         """This rank's places in the epoch: every n-th block, and an equal part of what is left after whole rounds."""
@@ -168,35 +175,43 @@ class WarehouseLoader(DataLoader[Any]):
     def __init__(self, dataset: HandWarehouseDataset, batch_size: int = 1, **options: Any) -> None:
         if not isinstance(options.get("sampler"), WarehouseSampler) or not options.get("in_order", True):
             raise TypeError("WarehouseLoader needs sampler=hwdata.WarehouseSampler(dataset), and batches in order")
+        if options["sampler"].dataset is not dataset:
+            raise ValueError("the sampler was made for another dataset; give the sampler and the loader the same one")
         check_integer("batch_size", batch_size)
         super().__init__(dataset, batch_size, **options)
         self._progress = self.sampler.epoch, 0  # The epoch, and the batches of it that were handed out.
         self._resuming = False
 
+    def _place(self) -> tuple[int, int]:
+        """The epoch that the loader is in, and how many of its batches it has handed out."""
+        return self._progress if self._progress[0] == self.sampler.epoch else (self.sampler.epoch, 0)
+
+    def _start(self) -> tuple[int, int]:
+        """The place at which an iteration begins."""
+        return self._place() if self._resuming else (self.sampler.epoch, 0)
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so that nothing is decided until the first batch is asked for: Lightning calls `iter` on
         # resuming, and only then `set_epoch`.
-        epoch = self.sampler.epoch
-        done = self._progress[1] if self._resuming and self._progress[0] == epoch else 0
+        epoch, done = self._start()
         self._progress, self._resuming = (epoch, done), False
+        self.sampler.set_epoch(epoch)
         self.sampler.skip = done * (self.batch_size or 1)
-        for count, batch in enumerate(super().__iter__(), done + 1):
-            self._progress = epoch, count
-            yield batch
-        if self.sampler.epoch == epoch:
-            self.sampler.set_epoch(epoch + 1)
+        try:
+            for count, batch in enumerate(super().__iter__(), done + 1):
+                self._progress = epoch, count
+                yield batch
+        finally:  # Also for a caller who takes every batch, but never asks for one more.
+            if self._progress == (epoch, len(self)) and self.sampler.epoch == epoch and not self._resuming:
+                self.sampler.set_epoch(epoch + 1)
 
     def _configuration(self) -> dict[str, Any]:
         return {"version": _STATE_VERSION, "batch_size": self.batch_size, **self.sampler.describe()}
 
     def state_dict(self) -> dict[str, Any]:
         """A few plain values, the same on every rank."""
-        epoch = self.sampler.epoch
-        return {
-            **self._configuration(),
-            "epoch": epoch,
-            "batches": self._progress[1] if self._progress[0] == epoch else 0,
-        }
+        epoch, batches = self._place()
+        return {**self._configuration(), "epoch": epoch, "batches": batches}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state` at the next iteration. A state from other data or other settings is refused."""
