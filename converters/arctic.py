@@ -272,7 +272,7 @@ is computed from the files above.
         angles, bottom = states[:, :1], extrinsic @ rigid(rotation_matrix(states[:, 1:4]), states[:, 4:] * _METRES)
         poses = {"top": bottom @ rigid(rotation_matrix(angles * _AXIS), np.zeros((len(states), 3))), "bottom": bottom}
         moved = provenance("format_conversion", "millimetres to metres, and from the world to the camera")
-        for part, pose in {None: bottom, **poses}.items():
+        for part, pose in [(None, bottom), *poses.items()]:
             thing.write("pose", pose, part=part, provenance=moved, valid_policy=_POLICY)
         given = provenance("source", "the first column")
         thing.write("joint_state", angles, joint_order=["hinge"], provenance=given, valid_policy=_POLICY)

@@ -182,11 +182,13 @@ of a task step are not contact), and the `affordance_part` meshes (their frame i
             )
         described = self.models.removesuffix("align_ds/") + "obj_desc.json"
         self.tree_file, attributes = map(self._nearest, ("**/object_part_tree.json", "**/object_affordance.json"))
-        self.descriptions, self.attributes = (
-            self.raw.json(name, dict[str, dict]) if self.raw.entry(name) else {} for name in (described, attributes)
-        )
-        self.children = self.raw.json(self.tree_file, dict[str, list[str]]) if self.tree_file else {}
+        self.descriptions, self.attributes = self._table(described, dict), self._table(attributes, dict)
+        self.children = self._table(self.tree_file, list[str])
         return [name for name in (described, attributes, self.tree_file) if name]
+
+    def _table(self, name: str, kind: Any) -> dict[str, Any]:
+        """By object id. RAW need not have it."""
+        return self.raw.json(name, dict[str, kind]) if self.raw.entry(name) else {}
 
     def _read_splits(self) -> dict[str, str]:
         splits: dict[str, str] = {}
