@@ -2,9 +2,11 @@
 
 import os
 import re
+import tempfile
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -168,6 +170,14 @@ class Converter(Layout, ABC):
         other = Raw(path if path.is_dir() else path.parent, self.raw.work / uuid.uuid4().hex)
         Indexer(other, Layout()).run(path)
         return other
+
+    @contextmanager
+    def open_deferred(self, archives: Collection[str]) -> Iterator[Raw]:
+        """The members of archives that `defers` left unopened, as a tree with RAW's names and locators."""
+        with tempfile.TemporaryDirectory(dir=self.raw.work) as work:
+            members = Raw(self.raw.root, Path(work, "raw"))
+            Indexer(members, Layout()).run_on(archives)
+            yield members
 
     @abstractmethod
     def units(self) -> Iterable[Unit | Failure]:

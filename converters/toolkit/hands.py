@@ -90,6 +90,10 @@ class Mano:
         transform = np.asarray(transform)[..., None, :, :]
         return through_torch(hwdata.geometry.change_mano_frame, motion, transform, self.rest_wrist(motion))
 
+    def vertices(self, motion: Any) -> np.ndarray:
+        """`[T,2,778,3]`, to compare with a source's meshes."""
+        return self._by_side(motion, (778, 3), lambda layer, _, hand: layer(hand).vertices)
+
     def keypoints(self, motion: Any, tips: Tips = SMPLX_TIPS, *, regress: bool = False) -> np.ndarray:
         """`[T,2,21,3]` in mano21 order: the chain's joints, or with `regress` those regressed from the posed mesh."""
         return self._by_side(

@@ -49,6 +49,13 @@ class Layout:
         """Whether an archive, or a member of one, is never needed. It is left out; loose files never are."""
         return False
 
+    def defers(self, archive: str) -> bool:
+        """Whether an archive is listed as a file, for its unit to open with `open_deferred`.
+
+        That spares a huge download a pass before the work starts. Among a unit's inputs, it counts by name and size.
+        """
+        return False
+
     def belongs_to(self, name: str) -> str | None:
         """`<sequence>` or `<sequence>/<camera>`, if nothing else needs this archive or this member of a compressed tar.
 
@@ -144,6 +151,12 @@ class Indexer:
             for whole, parts in group_parts(archives).items():
                 self._guarded(database, _text(whole), parts, None)
 
+    def run_on(self, archives: Collection[str]) -> None:
+        """List only these archives of the tree's root."""
+        with self._tree.building() as database:
+            for name in archives:
+                self._guarded(database, name, [name], None)
+
     @staticmethod
     def _true_name(name: str) -> bytes | None:
         return None if _text(name) == name else os.fsencode(name)
@@ -155,6 +168,11 @@ class Indexer:
         if sequence and not self._selected(sequence):
             return
         try:
+            if not outer and parts == [whole] and self._layout.defers(whole):
+                with open_registered(str(self._tree.root / whole), whole):
+                    self.sources[whole] = self._source(whole)
+                database.execute(_INSERT, Entry(*split_name(whole), crc=self.sources[whole]["size"]))
+                return
             nested = self._add_archive(database, whole, parts, outer)
         except (*DAMAGE, WarehouseError) as error:
             fault = WarehouseError(f"{whole} is damaged or cut short ({error}); download it again.")
