@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from hwdata.contract.errors import WarehouseError
+from hwdata.contract.files import read_registered
 from hwdata.contract.text import parse_json
 
 CHECKSUMS = "checksums.json"
@@ -73,10 +74,12 @@ def check_unharmed(place: Place, found: Checksum) -> None:
     checks_itself = ref.endswith((".json", ".jsonl", ".mkv")) and found.size != recorded.size
     if not checks_itself and not ref.endswith(".pt"):
         raise WarehouseError(f"{ref} does not match its checksum in {CHECKSUMS}. {RESTORE}")
-    manifest = Path(release_of(place.view), MANIFEST)
-    known = parse_json(Path(place.view, CHECKSUMS).read_bytes(), CHECKSUMS, dict[str, Checksum])
-    if manifest.exists():
-        known |= parse_json(manifest.read_bytes(), manifest, Manifest).files
+    release = release_of(place.view)
+    known = parse_json(read_registered(place.view, CHECKSUMS), CHECKSUMS, dict[str, Checksum])
+    if os.path.exists(f"{release}/{MANIFEST}"):
+        known |= parse_json(read_registered(release, MANIFEST), MANIFEST, Manifest).files
+    if known.get(os.path.relpath(place.path, release)) == found:
+        raise WarehouseError(f"{CHECKSUMS} disagrees with {MANIFEST} and with {ref} itself. {RESTORE}")
     for other, checksum in known.items():
         if checksum == found:
             raise WarehouseError(f"{ref} holds what was written as {other}, so files were mixed up. {RESTORE}")

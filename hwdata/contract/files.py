@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from hwdata.contract.errors import NotDownloadedError, WarehouseError
+from hwdata.contract.limits import MAX_FILE_BYTES, check_limit
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -38,3 +39,10 @@ def open_registered(path: str, name: str) -> Iterator[BinaryIO]:
         raise NotDownloadedError(f"{name} is registered but missing: it is not downloaded. Download it.") from error
     except OSError as error:
         raise WarehouseError(f"{name} cannot be read: {error.strerror or error}.") from error
+
+
+def read_registered(folder: str, ref: str, limit: int = MAX_FILE_BYTES) -> bytes:
+    """All of a file, which must be a regular one of at most `limit` bytes."""
+    with open_registered(f"{folder}/{ref}", ref) as file:
+        check_limit(f"the size of {ref} in bytes", os.fstat(file.fileno()).st_size, limit)
+        return file.read()

@@ -9,7 +9,7 @@ MAX_DOCUMENT_BYTES = 2**26  # One JSON file.
 MAX_FILE_BYTES = 2**32  # One `.pt`, JSONL or OBJ file.
 MAX_EXPANDED_BYTES = 2**29  # A tensor that repeats its stored values through zero strides.
 MAX_CLUSTER_BYTES = 2**30  # One top-level Matroska element.
-MAX_ID_BYTES = 255
+MAX_ID_BYTES = 250  # A file name holds 255, and some ids get a suffix such as `.json`.
 MAX_ENTITIES = 1024  # Objects or labels in one frame; parts or joints in one object.
 
 

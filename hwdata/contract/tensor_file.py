@@ -4,7 +4,7 @@ import io
 import math
 import zipfile
 from collections import OrderedDict
-from typing import Any
+from pickletools import genops
 
 import numpy as np
 
@@ -23,17 +23,44 @@ _STORAGES = {
     "FloatStorage": "<f4",
     "DoubleStorage": "<f8",
 }
+_MAX_PICKLE_BYTES = 2**20
 
 
-def _rebuild(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> np.ndarray:
+def _rebuild(
+    storage: np.ndarray,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+    hooks: object,
+    flags: dict[str, bool] | None = None,
+) -> np.ndarray:
+    numbers = (offset, *shape, *strides)
+    if len(shape) > 64 or not all(isinstance(number, int) and 0 <= number < 2**63 for number in numbers):
+        raise ValueError("its shape, strides or offset make no sense")
+    if not all(shape):
+        return np.empty(shape, storage.dtype)
     size = storage.itemsize
     check_limit("the tensor's size in bytes", math.prod(shape) * size, max(storage.nbytes, MAX_EXPANDED_BYTES))
-    # The constructor checks that the shape and strides stay inside the buffer.
-    return np.ndarray(shape, storage.dtype, storage, offset * size, [step * size for step in strides])
+    # NumPy's own check lets an empty buffer pass.
+    if offset + sum((length - 1) * step for length, step in zip(shape, strides, strict=True)) >= storage.size:
+        raise ValueError("the tensor reaches past its stored values")
+    array = np.ndarray(shape, storage.dtype, storage, offset * size, [step * size for step in strides])
+    return np.negative(array, out=np.empty_like(array)) if flags and flags.get("neg") else array
+
+
+def _check_pickle(data: bytes, name: str) -> bytes:
+    """Python's unpickler allocates a table as long as the highest memo index that it is given."""
+    if len(data) > _MAX_PICKLE_BYTES:
+        raise WarehouseError(f"{name} holds far more than one tensor; save the tensor alone.")
+    if any(code.name in ("PUT", "LONG_BINPUT") and int(index or 0) > len(data) for code, index, _ in genops(data)):
+        raise ValueError("a memo index is out of range")
+    return data
 
 
 _GLOBALS = {
     ("torch._utils", "_rebuild_tensor_v2"): _rebuild,
+    ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
     ("collections", "OrderedDict"): OrderedDict,
     **{("torch", name): dtype for name, dtype in _STORAGES.items()},
 }
@@ -55,7 +82,7 @@ def parse_tensor(data: bytes, name: str) -> np.ndarray:
                     raise WarehouseError(f"{name} holds a tensor on {device}; save `tensor.cpu()` instead.")
                 return np.frombuffer(archive.read(members[f"data/{key}"]), dtype)
 
-            tensor = unpickle(archive.read(members["data.pkl"]), name, _GLOBALS, load_storage)
+            tensor = unpickle(_check_pickle(archive.read(members["data.pkl"]), name), name, _GLOBALS, load_storage)
     except WarehouseError:
         raise
     except Exception as error:  # zipfile reports damage through many exception types.

@@ -1,5 +1,6 @@
 """The little of Wavefront OBJ and MTL that the format relies on."""
 
+import io
 import posixpath
 import re
 from collections.abc import Callable
@@ -10,11 +11,12 @@ import numpy as np
 from hwdata.contract.errors import WarehouseError
 from hwdata.contract.names import check_ref
 
-_MATERIAL = re.compile(r"^[ \t]*mtllib[ \t]+(.*\S)", re.MULTILINE)
+_MATERIAL = re.compile(r"^[ \t]*+mtllib[ \t]++(.*\S)", re.MULTILINE)
+_VERTEX = re.compile(r"^[^\S\n]*+v\s++(\S++)\s++(\S++)\s++([^\s#]+)", re.MULTILINE)
 # Options such as `-s 1 1 1` or `-clamp on` may stand between the keyword and the file name.
 _TEXTURE = re.compile(
-    r"^[ \t]*(?:map_\w+|bump|disp|decal|refl|norm)[ \t]+"
-    r"(?:-(?:imfchan|type)[ \t]+\w+[ \t]+|-\w+[ \t]+(?:(?:[-+.\d]+|on|off)[ \t]+){1,3})*(.*\S)",
+    r"^[ \t]*+(?:map_\w++|bump|disp|decal|refl|norm)[ \t]++"
+    r"(?:-(?:imfchan|type)[ \t]++\w++[ \t]++|-\w++[ \t]++(?:(?:[-+.\d]++|on|off)[ \t]++){1,3})*+(.*\S)",
     re.MULTILINE | re.IGNORECASE,
 )
 
@@ -27,14 +29,14 @@ class Mesh(NamedTuple):
 
 
 def _text(data: bytes) -> str:
-    return data.decode("utf-8-sig", errors="surrogateescape")
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
 
 
 def parse_obj(data: bytes, name: object) -> Mesh:
     """Vertices are never merged or reordered, because per-vertex labels count on their order."""
     vertices: list[tuple[float, float, float]] = []
     faces: list[tuple[int, int, int]] = []
-    for number, line in enumerate(_text(data).splitlines(), 1):
+    for number, line in enumerate(_text(data).split("\n"), 1):
         keyword, *words = line.partition("#")[0].split() or [""]
         try:
             if keyword == "v":
@@ -47,7 +49,8 @@ def parse_obj(data: bytes, name: object) -> Mesh:
                 faces += [(corners[0], corners[i], corners[i + 1]) for i in range(1, len(corners) - 1)]
         except (ValueError, IndexError) as error:
             raise WarehouseError(f"{name}, line {number}: cannot read {line[:80]!r}; correct the mesh.") from error
-    mesh = Mesh(np.array(vertices, np.float32).reshape(-1, 3), np.array(faces, np.int64).reshape(-1, 3))
+    with np.errstate(over="ignore"):
+        mesh = Mesh(np.array(vertices, np.float32).reshape(-1, 3), np.array(faces, np.int64).reshape(-1, 3))
     if not vertices or not np.isfinite(mesh.vertices).all():
         raise WarehouseError(f"{name} has no vertices, or some that are not finite; correct the mesh.")
     if faces and not 0 <= mesh.faces.min() <= mesh.faces.max() < len(vertices):
@@ -64,10 +67,11 @@ def format_obj(vertices: np.ndarray, faces: np.ndarray) -> bytes:
 def scale_obj(data: bytes, scale: float) -> bytes:
     """The same OBJ with its vertex positions multiplied by `scale`."""
 
-    def scaled(match: re.Match[bytes]) -> bytes:
-        return b"v " + b" ".join(b"%.9g" % (float(value) * scale) for value in match.groups())
+    def scaled(match: re.Match[str]) -> str:
+        return "v " + " ".join(f"{float(value) * scale:.9g}" for value in match.groups())
 
-    return re.sub(rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*v[ \t]+(\S+)[ \t]+(\S+)[ \t]+([^\s#]+)", scaled, data)
+    parse_obj(data, "the mesh")
+    return _VERTEX.sub(scaled, _text(data)).encode(errors="surrogateescape")
 
 
 def dependencies(ref: str, read: Callable[[str], bytes]) -> list[str]:

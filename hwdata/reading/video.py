@@ -114,6 +114,10 @@ class Video:
             return None
         return Checkpoints(self.cache, self.table.checksum.sha256, self.file.width, self.file.height)
 
+    @cached_property
+    def _tiles_name(self) -> str:
+        return tiles_name(self.table.checksum.sha256, self.file.profile)
+
     def packets(self) -> Iterator[bytes]:
         """Each frame's packet, in presentation order."""
         table = self.table
@@ -130,7 +134,7 @@ class Video:
     def read(self, requests: Sequence[Request]) -> Iterator[tuple[int, np.ndarray]]:
         """Each request's position and pixels, in whatever order is cheapest."""
         if self.cache and not self.is_jpeg:
-            name = tiles_name(self.table.checksum.sha256)
+            name = self._tiles_name
             for root in self.cache.roots:
                 if os.access(f"{root}/tiles/{name}", os.R_OK):
                     return self._read_tiles(f"{root}/tiles/{name}", requests)
@@ -159,13 +163,13 @@ class Video:
         yield from ((done + position, pixels) for position, pixels in self._decode(requests[done:]))
 
     def has_tiles(self) -> bool:
-        return bool(self.cache and self.cache.load("tiles", tiles_name(self.table.checksum.sha256), lambda _: True))
+        return bool(self.cache and self.cache.load("tiles", self._tiles_name, lambda _: True))
 
     def build_tiles(self, damaged: object = None, frames: Iterable[np.ndarray] | None = None) -> None:
         """Make the tiled copy, unless there is one other than the file whose signature is `damaged`."""
         if self.cache is None:
             raise ValueError("this video was opened without a cache")
-        with self.cache.building("tiles", tiles_name(self.table.checksum.sha256)) as path:
+        with self.cache.building("tiles", self._tiles_name) as path:
             if not self.has_tiles() or (damaged and signature(path) in (damaged, None)):
                 write_tiles(path, self.path, frames or self.frames())
 

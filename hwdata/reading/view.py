@@ -11,8 +11,8 @@ import numpy as np
 
 from hwdata.contract.checksums import CHECKSUMS, Checksum, Place, check_unharmed
 from hwdata.contract.errors import NotProvidedError, UnsupportedError, WarehouseError, located
-from hwdata.contract.files import Signature, open_registered, signature
-from hwdata.contract.limits import MAX_DOCUMENT_BYTES, MAX_FILE_BYTES, check_limit
+from hwdata.contract.files import Signature, read_registered, signature
+from hwdata.contract.limits import MAX_DOCUMENT_BYTES, MAX_FILE_BYTES
 from hwdata.contract.metainfo import METAINFO, OBJECTS, Component, parse_metainfo
 from hwdata.contract.names import check_ref, natural_key
 from hwdata.contract.registry import DEPTH_BITS, LABELS, POLYGONS
@@ -93,11 +93,9 @@ class View:
     def content(self, ref: str) -> bytes:
         """A file of the view, within the limits and checked against its recorded checksum."""
         place = Place(self.folder, check_ref(ref), self._checksums.get(ref))
-        state = self.touch(ref)
-        with located(self.folder), open_registered(place.path, ref) as file:
-            limit = MAX_DOCUMENT_BYTES if ref.endswith(".json") else MAX_FILE_BYTES
-            check_limit(f"the size of {ref} in bytes", state[0] if state else 0, limit)
-            data = file.read()
+        self.touch(ref)
+        with located(self.folder):
+            data = read_registered(self.folder, ref, MAX_DOCUMENT_BYTES if ref.endswith(".json") else MAX_FILE_BYTES)
             if place.recorded:
                 check_unharmed(place, Checksum.of(data))
             return data
@@ -152,7 +150,9 @@ class View:
         """The component with this key, or else this standard name."""
         component = self.components.get(name) or self.find(name)
         if component is None:
-            reason = self.info.components.get(name, {}).get("reason")
+            entries = self.info.components.items()
+            absent = (entry for key, entry in entries if name in (key, Component(key, entry).role))
+            reason = next(absent, {}).get("reason")
             raise NotProvidedError(
                 f"not provided{f' ({reason})' if reason else ''}; this view has: {', '.join(self.components)}.",
                 view=self.folder,

@@ -13,6 +13,7 @@ from hwdata.video.packets import PacketTable, Stream
 
 _MAX_DECODERS = 8
 _MAX_DECODER_PIXELS = 2**23  # Across the decoders kept, each of which holds several pictures.
+_PADDING = 512  # Decoders count their borders and scratch rows against the limit on a picture's pixels.
 
 
 class Decoder:
@@ -22,11 +23,7 @@ class Decoder:
         self._av = library("av")
         self.stream = stream
         self.reformatter = self._av.video.reformatter.VideoReformatter()
-        self._context = context = self._av.CodecContext.create(stream.decoder, "r")
-        context.width, context.height, context.thread_count = stream.width, stream.height, 1
-        context.color_range, context.colorspace = stream.color_range, stream.colorspace
-        context.extradata = stream.extradata or None
-        context.options = {"max_pixels": str((stream.width + 128) * (stream.height + 128))}
+        self._context: Any = None
         self._layout = ffv1.parse_layout(stream.extradata) if stream.sliceable else None
         self._slices: Sequence[int] | None = None
         self._start = self._next = -1  # The packet at which this pass began, and the one to feed next.
@@ -60,9 +57,19 @@ class Decoder:
                 )
             yield frame
 
+    def _new_context(self) -> Any:
+        stream = self.stream
+        context = self._av.CodecContext.create(stream.decoder, "r")
+        context.width, context.height, context.thread_count = stream.width, stream.height, 1
+        context.color_range, context.colorspace = stream.color_range, stream.colorspace
+        context.extradata = stream.extradata or None
+        context.options = {"max_pixels": str((stream.width + _PADDING) * (stream.height + _PADDING))}
+        return context
+
     def _restart(self, start: int, slices: Sequence[int] | None, earlier: bool = False) -> None:
-        if self._start >= 0 and self.stream.codec != "ffv1":
-            self._context.flush_buffers()
+        # A flushed context remembers parameter sets from elsewhere in the stream, and a new one costs no more.
+        if self._context is None or self.stream.codec != "ffv1":
+            self._context = self._new_context()
         self._start = self._next = min(start, self._start - 1) if earlier else start
         self._slices, self._passed, self._ready = slices, -1, {}
 
@@ -83,7 +90,9 @@ class Decoder:
                     self._context.skip_frame = "DEFAULT" if packet.pts in wanted or packet.pts > last else "NONREF"
             self._next = self._next + 1 if packet else len(table) + 1
             for frame in self._context.decode(packet):
-                if frame.is_corrupt and frame.pts >= self._start:
+                if frame.pts is None:
+                    continue
+                if frame.is_corrupt and frame.pts >= table.packets["frame"].item(self._start):
                     raise WarehouseError(f"frame {frame.pts} is damaged; restore the video.", frame=index)
                 self._passed = max(self._passed, frame.pts)
                 if frame.pts >= index and not frame.is_corrupt:
@@ -100,7 +109,14 @@ class _Pool(threading.local):
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=lambda: _pool.idle.clear())
+
+
+def forget_decoders() -> None:
+    """Make this thread's next read start with a new decoder."""
+    _pool.idle.clear()
+
+
+os.register_at_fork(after_in_child=forget_decoders)
 
 
 def decode_frames(
@@ -111,8 +127,7 @@ def decode_frames(
     All intra-only files with equal parameters share a decoder. A file with a GOP gets its own, which stays where it
     stopped, so that reading on costs one decode a frame. A decoder that failed or was abandoned is not used again.
     """
-    shareable = table.intra and (table.stream.codec == "ffv1" or table.stream.pixel_format == "gbrp")
-    key = table.stream if shareable else table.checksum
+    key = table.stream if table.intra else table.checksum
     idle = _pool.idle
     decoder = idle.pop(key, None) or Decoder(table.stream)
     for frame in decoder.frames(table, descriptor, wanted, slices):

@@ -107,7 +107,7 @@ def _crc_matches(data: bytes | memoryview) -> bool:
 def parse_layout(extradata: bytes) -> Layout | None:
     """The layout that a configuration record declares; None for versions other than 3, which are decoded whole."""
     transitions = _default_transitions()
-    coder, states = _RangeDecoder(extradata, transitions), _fresh()
+    coder, states = _RangeDecoder(extradata[:-4], transitions), _fresh()  # The CRC is not coded data.
     try:
         if not extradata or coder.number(states) != 3:
             return None
@@ -153,13 +153,14 @@ def _bounds(packet: bytes | memoryview, layout: Layout) -> list[int]:
     return bounds[::-1]
 
 
-def check_slices(packet: memoryview, layout: Layout) -> int:
-    """Check the framing and the CRCs, which FFmpeg would pass over in silence. Returns the number of slices."""
-    bounds = _bounds(packet, layout)
+def check_slices(packet: memoryview, layout: Layout) -> None:
+    """Check the framing and the CRCs, which FFmpeg would pass over in silence."""
+    found, expected = len(_bounds(packet, layout)) - 1, layout.columns * layout.rows
+    if found != expected:
+        raise WarehouseError(f"the FFV1 packet holds {found} of its {expected} slices; restore the file.")
     # Each slice sums to zero, so all of them together do.
     if layout.has_crc and not _crc_matches(packet):
         raise WarehouseError("an FFV1 slice fails its CRC; restore the file or download it again.")
-    return len(bounds) - 1
 
 
 def is_raster(packet: memoryview, layout: Layout) -> bool:

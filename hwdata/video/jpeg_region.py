@@ -28,8 +28,14 @@ _FIELDS = _MCU + 30
 
 _i64: Any = np.int64
 _u64: Any = np.uint64  # An unsigned index spares numba its test for negative ones.
-_compiled = njit(cache=True, nogil=True)
 _inlined = njit(inline="always")
+
+
+def _compiled(function: Any) -> Any:
+    try:
+        return njit(cache=True, nogil=True)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return njit(nogil=True)(function)
 
 
 def checkpoint_shape(width: int, height: int, mcu_height: int) -> tuple[int, int, int]:

@@ -89,6 +89,17 @@ def _blocks(cluster: memoryview, offset: int, track: int) -> Iterator[Block]:
         yield Block(offset + start + length + 3, timestamp, key, data[length + 3 :])
 
 
+def promised_size(file: BinaryIO) -> int:
+    """The length that a file's header states for it; 0 if it states none."""
+    start = memoryview(file.read(1024))
+    try:
+        _, size, at = _header(start, 0)
+        element, size, at = _header(start, at + (size or 0))
+    except _MalformedError:
+        return 0
+    return at + size if element == _SEGMENT and size else 0
+
+
 class Scan:
     """Iterates over a file's video blocks in stored order; `sha256` is then that of the whole file."""
 

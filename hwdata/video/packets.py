@@ -88,7 +88,7 @@ def _probe(path: str, name: str) -> Stream:
             context = container.streams.video[0].codec_context
             if context is None or context.format is None:
                 raise UnsupportedError(f"{name} is damaged, or in a codec that this build of FFmpeg cannot decode.")
-            check_image_size(context.width, context.height)
+            check_image_size(context.width // 2, context.height)  # Depth is stored twice as wide.
             return Stream(
                 context.codec.canonical_name,
                 context.name,
@@ -116,12 +116,12 @@ def scan_video(path: str, name: str, expected: int) -> PacketTable:
             stream = _probe(path, name)
             layout = ffv1.parse_layout(stream.extradata) if stream.codec == "ffv1" else None
             # Slices of subsampled colour cannot be converted to RGB on their own.
-            sliceable = (
-                layout is not None and "yuv" not in stream.pixel_format and ffv1.is_raster(block.payload, layout)
-            )
+            if layout and "yuv" not in stream.pixel_format:
+                with located(frame=0):
+                    sliceable = ffv1.is_raster(block.payload, layout)
         if layout:
             with located(frame=len(offsets)):
-                sliceable &= ffv1.check_slices(block.payload, layout) == layout.columns * layout.rows
+                ffv1.check_slices(block.payload, layout)
         return ffv1.is_key(block.payload) if stream.codec == "ffv1" else block.key or stream.codec == "mjpeg"
 
     with open_registered(path, name) as file:

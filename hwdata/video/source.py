@@ -13,10 +13,12 @@ from hwdata.contract.errors import UnsupportedError, WarehouseError
 from hwdata.contract.limits import check_image_size
 from hwdata.video.encoder import STORAGE_FPS, open_muxer
 from hwdata.video.libraries import library
+from hwdata.video.matroska import promised_size
 from hwdata.video.pixels import check_rgb_format, rgb_of
 
 # Formats that name other files or addresses, such as playlists, are left out on purpose.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,mxf,ogg,nut,ivf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,dv"
+_LIMITED_RANGE = 1
 
 
 class SourceVideo:
@@ -24,6 +26,7 @@ class SourceVideo:
 
     Attributes:
         codec, pixel_format, width, height: As stored.
+        holds_jpegs: Whether each packet is a JPEG file that shows the same as the video. One in limited range does not.
         fps: The stream's average rate, if it states one.
         stream_index, num_streams: Which of how many video streams this is.
         rotation: Counter-clockwise degrees that a player would apply and we do not. Known once a frame is decoded.
@@ -42,6 +45,10 @@ class SourceVideo:
             self.fps = float(stream.average_rate) if stream.average_rate else None
             self.stream_index, self.num_streams = stream.index, len(container.streams.video)
             self.stated_frames: int = stream.frames
+            self.holds_jpegs: bool = self.codec == "mjpeg" and context.color_range != _LIMITED_RANGE
+            # VP8 and VP9 keep alpha in a second bitstream, which FFmpeg's own decoders pass over.
+            flagged = any(tag.lower() == "alpha_mode" and on == "1" for tag, on in stream.metadata.items())
+            self._side_alpha = flagged and self.codec in ("vp8", "vp9")
         check_image_size(self.width, self.height)
 
     @contextmanager
@@ -50,6 +57,8 @@ class SourceVideo:
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "file"}
         try:
             container = av.open(str(self.path), container_options=options, metadata_errors="replace")
+        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+            raise WarehouseError(f"{self.path} cannot be opened: {error.strerror}. Check the path.") from error
         except av.FFmpegError as error:
             raise self._damaged(error) from error
         with container:
@@ -66,24 +75,27 @@ class SourceVideo:
         )
 
     def _packets(self, container: Any, stream: Any) -> Iterator[Any]:
-        count, end = 0, 0.0
+        count = end = 0
         try:
             for packet in container.demux(stream):
                 if packet.is_corrupt:
                     raise self._damaged(f"packet {count} is cut short")
                 if packet.size:
-                    count, end = count + 1, max(end, ((packet.pts or 0) + (packet.duration or 0)) * packet.time_base)
+                    count, end = count + 1, max(end, max(packet.pts or 0, packet.dts or 0) + (packet.duration or 0))
                     yield packet
         except library("av").FFmpegError as error:
             raise self._damaged(error) from error
         # Demuxers stop without complaint where a file was cut, so compare with what its header promised.
         name = container.format.name
         listed = len(stream.index_entries) if name.startswith("mov") else 0
-        if not count or count < listed or (name == "avi" and end < (stream.frames - 1) * stream.time_base):
+        if not count or count < listed or (name == "avi" and end < stream.frames - 1):
             raise self._damaged(f"it holds {count} of its {listed or stream.frames} frames")
-        stated = (container.duration or 0) / 1e6
-        if name.startswith("matroska") and len(container.streams) == 1 and end + 1.5 * end / count + 0.002 < stated:
-            raise self._damaged(f"it ends after {float(end):.2f} of its {stated:.2f} seconds")
+        if name == "mpegts" and all(container.size % length for length in (188, 192, 204)):
+            raise self._damaged("it ends inside a transport packet")
+        if name.startswith("matroska"):
+            with self.path.open("rb") as file:
+                if (promised := promised_size(file)) > container.size:
+                    raise self._damaged(f"it ends after {container.size:,} of its {promised:,} bytes")
 
     def _note_time(self, item: Any, stream: Any) -> None:
         self.times_ns.append(None if item.pts is None else round(item.pts * stream.time_base * 10**9))
@@ -120,7 +132,7 @@ class SourceVideo:
         for frame in self._frames():
             check_rgb_format(frame.format.name, frame.color_trc)
             has_alpha = any(component.is_alpha for component in frame.format.components)
-            if has_alpha and frame.to_ndarray(format="rgba")[..., 3].min() < 255:
+            if self._side_alpha or (has_alpha and frame.to_ndarray(format="rgba")[..., 3].min() < 255):
                 raise UnsupportedError(f"{self.path} has alpha that carries information, which RGB would lose.")
             yield np.ascontiguousarray(rgb_of(frame, reformatter))
 
@@ -144,6 +156,8 @@ class SourceVideo:
     def copy_to(self, path: Path) -> str | None:
         """Copy the packets to an MKV, numbered in presentation order. Returns why that cannot work, if it cannot."""
         check_rgb_format(self.pixel_format, self.color_trc)
+        if self.codec == "mjpeg" and not self.holds_jpegs:
+            return "its JPEGs are in limited range, which JPEG decoders would take for full"
         with self._open() as (container, stream):
             packets = [(packet.pts, packet.is_discard) for packet in self._packets(container, stream)]
         if any(hidden for _, hidden in packets):

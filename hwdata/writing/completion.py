@@ -79,10 +79,9 @@ def verify_and_seal(draft: Draft) -> dict[str, Any]:
     }
     masks = {key: track.verified() for key, track in rasters.items() if isinstance(track, MaskTrack)}
     figures = require_conformance(view, masks)
-    for key, frames in masks.items():
-        with located(component=key):
-            for _ in frames:  # Whatever the rules did not need to see must still be compared.
-                pass
+    for frames in masks.values():
+        for _ in frames:  # Whatever the rules did not need to see must still be compared.
+            pass
     scanned = {video.file.ref: video.table.checksum for video in view.videos.values()}
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     checksums = {ref: scanned.get(ref) or Checksum.of_file(path) for ref, path in files.items()}

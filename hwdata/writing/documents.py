@@ -21,7 +21,7 @@ _NO_NOTES = (
 
 
 def view_folders(release: Path) -> list[Path]:
-    return sorted(folder for folder in release.glob("data/*/*") if folder.is_dir())
+    return sorted(folder for folder in release.glob("data/[!.]*/[!.]*") if folder.is_dir())
 
 
 def report_path(release: Path, view: Path) -> Path:

@@ -44,6 +44,7 @@ class Draft:
     entries: Components whose files are complete already, such as meshes.
     declared: Fields for each key's entry, from the caller.
     failed: Whether a call went wrong half way, which leaves the tracks out of step.
+    closed: Whether the view has been published or discarded.
     """
 
     def __init__(self, workspace: Workspace, name: str, without: Collection[str]) -> None:
@@ -52,10 +53,12 @@ class Draft:
         self.schema_ids: dict[str, str] = {}
         self.entries: dict[str, dict[str, Any]] = {}
         self.declared: dict[str, dict[str, Any]] = defaultdict(dict)
-        self.failed = False
+        self.failed = self.closed = False
 
     @contextmanager
     def step(self, component: str | None = None, frame: int | None = None) -> Iterator[None]:
+        if self.closed:
+            raise ValueError("the view is closed; give it everything inside its `with release.view(...)` block")
         try:
             with located(self.name, component, frame):
                 yield

@@ -190,11 +190,12 @@ def copy_stream(workspace: Workspace, source: SourceVideo) -> StoredVideo | str:
     )
     try:
         _compare((xxh3_128_digest(frame.data) for frame in stored.video.frames()), digests, "frames")
-        # Reading on from the start proves little about seeking, so also enter each GOP cold.
+        # Reading on proves little about seeking, so also seek to each GOP's first and last frame.
         table = stored.video.table
-        for frame in () if table.intra else table.packets["frame"][table.packets["key"]].tolist()[::-1]:
+        keys = [] if table.intra else table.packets["frame"][table.packets["key"]].tolist()
+        for frame in sorted({*keys, *((key - 1) % len(table) for key in keys)}, reverse=True):
             _compare((xxh3_128_digest(found.data) for found in stored.video.frames([frame])), [digests[frame]], "GOPs")
-    except WarehouseError as error:
-        return f"a copy does not show the same frames ({error.problem})"
+    except WarehouseError:  # Its message names a temporary file, and this reason goes into the metainfo.
+        return "a copy does not show the same frames, in order and after seeking"
     stored.report["frames_compared"] = "all"
     return stored

@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from hwdata.contract.errors import UnsupportedError, WarehouseError
+from hwdata.contract.errors import UnsupportedError, WarehouseError, located
 from hwdata.contract.limits import check_image_size
 from hwdata.contract.registry import BOOL_FFV1, DEPTH_BITS, FFV1_RGB, H264_RGB, SCHEMAS, UINT16_FFV1
 from hwdata.video.images import as_rgb, decode_image, is_jpeg
@@ -167,7 +167,7 @@ class RgbTrack(RasterTrack):
         if self.count:
             raise WarehouseError("this view has RGB frames already, so it cannot take a video too.")
         self._size.fit(source.width, source.height)
-        result = None if source.codec == "mjpeg" else copy_stream(self._workspace, source)
+        result = None if source.holds_jpegs else copy_stream(self._workspace, source)
         if isinstance(result, StoredVideo):
             self._copy, self.count = result, result.video.file.num_frames
             for _ in range(self.count):
@@ -218,7 +218,10 @@ class DepthTrack(RasterTrack):
             depth = values.astype(np.float32, order="C")
             usable = (depth > 0) & (depth < np.inf)
         if valid is not None:
-            usable &= as_array(valid).astype(bool)
+            valid = as_array(valid)
+            if valid.shape not in ((), depth.shape):
+                raise WarehouseError(f"validity must be one bool or {list(depth.shape)}, found {list(valid.shape)}.")
+            usable &= valid.astype(bool)
         depth[~(usable | np.isnan(depth))] = np.nan  # What is NaN already keeps its payload.
         if not self._writers:
             formats = (DEPTH_BITS, "gray16le"), (BOOL_FFV1, "gray")
@@ -281,4 +284,5 @@ class MaskTrack(RasterTrack):
 
     def verified(self) -> Iterator[np.ndarray]:
         """Each stored frame, once it has proven equal to what was given. The contract's rules read along."""
-        return self._writers[0].verified(self.stored[0])
+        with located(component=self._key):
+            yield from self._writers[0].verified(self.stored[0])

@@ -225,7 +225,7 @@ class ReleaseWriter:
         _choose("split", split, VOCABULARY["split"])
         _choose("sampling", sampling, ("dense", "sparse", "independent"))
         _choose("camera_model", camera_model, CAMERAS)
-        if not self._open:
+        if not self._open or not (self.path / STAGING).exists():  # A pickled copy outlives the block.
             raise ValueError("views can be written only inside `with ReleaseWriter(...) as release:`")
         target = self.path / "data" / check_id(sequence_id, "sequence_id") / check_id(camera_id, "camera_id")
         if target.exists():

@@ -48,7 +48,10 @@ class Spool:
 
 
 def as_array(value: Any) -> np.ndarray:
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except ValueError as error:
+        raise WarehouseError("expected an array of numbers, found rows of unequal length.") from error
     if array.dtype.kind not in "biuf":
         raise WarehouseError(f"expected an array of numbers, found {type(value).__name__} of {array.dtype}.")
     return array

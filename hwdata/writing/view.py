@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat, zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -44,6 +45,7 @@ _ARRAYS = {
     "keypoints_xyz": ("annotation/keypoints/xyz.pt", "keypoints/xyz/v1"),
 }
 _SEGMENTS = {"mask": LABELS, "foreground": INTENSITY, "polygons": POLYGONS}
+_ABSENT: Any = object()
 _EMPTY_LABEL = {"mask_value": None, "category_id": None, "entity_id": None, "part_id": None}
 _RELATION = {"relation_type": "contact", "object_id": None, "provenance": {"kind": "source", "method": "as labelled"}}
 
@@ -199,9 +201,13 @@ class ViewWriter:
         if isinstance(track, TensorTrack):
             track.extend(as_array(values), valid)
             return
-        for index, value in enumerate(values):
-            usable = None if valid is None else valid[index]
+        pairs = zip(values, repeat(None)) if valid is None else zip_longest(values, valid, fillvalue=_ABSENT)
+        for value, usable in pairs:
             with located(frame=track.count):
+                if value is _ABSENT or usable is _ABSENT:
+                    raise WarehouseError("values and valid differ in length; give one validity for each frame.")
+                if name != "depth" and usable is not None and np.ndim(usable):
+                    raise WarehouseError(f"validity must be one bool a frame, found shape {list(np.shape(usable))}.")
                 if value is None:
                     track.skip()
                 elif isinstance(track, RasterTrack):
@@ -341,6 +347,7 @@ class ViewWriter:
     # The rest is for `ReleaseWriter`.
 
     def abandon(self) -> None:
+        self._draft.closed = True
         for track in self._draft.tracks.values():
             track.abandon()
 
