@@ -18,15 +18,21 @@ from .geometry import (
 from .hands import MANOPTH_TIPS, SIDES, SMPLX_TIPS, Mano, join_motion, model_profile
 from .indexer import archive_stem
 from .raw import Raw, depth_to_metres, reading
+from .regions import BACKGROUND_CODE, with_background
+from .stills import SHARD_CAMERA, shard_option, shard_view, shards
+from .timing import Nearest
 from .tree import split_name
 
 __all__ = [
+    "BACKGROUND_CODE",
     "MANOPTH_TIPS",
+    "SHARD_CAMERA",
     "SIDES",
     "SMPLX_TIPS",
     "Converter",
     "Failure",
     "Mano",
+    "Nearest",
     "Option",
     "Raw",
     "Unit",
@@ -50,6 +56,10 @@ __all__ = [
     "rotation_matrix",
     "safe_id",
     "say",
+    "shard_option",
+    "shard_view",
+    "shards",
     "split_name",
     "two_slots",
+    "with_background",
 ]
