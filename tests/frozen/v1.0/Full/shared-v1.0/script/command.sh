@@ -1,0 +1,2 @@
+#!/bin/sh
+write_full_release
