@@ -131,7 +131,7 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
             return {}
         lists, splits = self.open_other(self.split_lists), {}
         for split, name in (("train", "release.txt"), ("test", "testset.txt")):
-            for line in dict.fromkeys(lists.lines(name)):
+            for line in dict.fromkeys(lists.lines(name) or [""]):
                 if not re.fullmatch(_SEQUENCE, line):
                     raise WarehouseError(f"{name} needs one sequence on each line, found {line[:80]!r}; restore it.")
                 splits[line] = "unknown" if line in splits else split

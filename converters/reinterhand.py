@@ -144,7 +144,7 @@ valid), `frame_list_orig.txt`, and 30 fps images that `frame_list.txt` does not 
         """Each frame's segment, and each segment's frames in order."""
         if root not in self._lists:
             name, segments, frames = f"{root}frame_list.txt", {}, defaultdict(list)
-            for line in self.raw.lines(name):
+            for line in self.raw.lines(name) or [""]:
                 if not (match := re.fullmatch(r"(\S+)\s+([0-9]+)", line)):
                     raise WarehouseError(
                         f"{name} needs a segment and a frame number on each line, found {line[:80]!r}."

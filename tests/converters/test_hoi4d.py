@@ -219,3 +219,9 @@ def test_the_official_mask_labels(samples):
         for region, label in zip(category.regions.split(), filter(None, labels), strict=True):
             words = (region.rpartition(".")[2] or name).lower().replace("_", " ").split()
             assert set(words) <= set(label.lower().split())
+
+
+def test_an_empty_split_list_is_refused(files, cli, tmp_path):
+    raw = s.write_tree(tmp_path / "raw", files | {"release.txt": MUG, "testset.txt": ""})
+    status, text = cli("convert", "hoi4d", raw, tmp_path, "--split-lists", raw)
+    assert (status, "testset.txt needs one sequence on each line" in text) == (1, True), text

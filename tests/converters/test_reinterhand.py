@@ -149,10 +149,11 @@ def test_a_missing_part_is_named(files, cli, mano_dir, tmp_path, part, message):
         (f"{STUDIO}/images/400485/099999.png", None, "099999.png is missing"),
         (f"{STUDIO}/masks/400485/099999.png", None, "099999.png is missing"),
         ("frame_list.txt", "99996\n", "needs a segment and a frame number"),
+        ("frame_list.txt", "\n", "needs a segment and a frame number"),
         ("Mugsy_cameras/cam_params.json", {"1": {}}, "it lacks '400485'"),
         ("mano_fits/meshes/99996_left.ply", ply(SCENE.hands["left"].vertices[0], True), "meshes against MANO, left"),
     ],
-    ids=["image", "mask", "list", "camera", "mesh"],
+    ids=["image", "mask", "list", "empty list", "camera", "mesh"],
 )
 def test_bad_files_are_named(files, cli, mano_dir, tmp_path, name, content, message):
     kept = {key: data for key, data in (files | {name: content}).items() if data and not key.startswith("Ego")}
