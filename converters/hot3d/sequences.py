@@ -177,7 +177,7 @@ class Sequence:
         self, file: str, by: tuple[str, ...], columns: tuple[str, ...], wanted: bool, kind: type = float
     ) -> dict[tuple[str, ...], _Rows]:
         groups: dict[tuple[str, ...], _Rows] = defaultdict(lambda: _Rows([], []))
-        kinds = {_TIME: int, **{column: _KEYS[column] for column in by}, **dict.fromkeys(columns, kind)}
+        kinds: dict[str, Any] = {_TIME: int, **{column: _KEYS[column] for column in by}, **dict.fromkeys(columns, kind)}
         for row in self._raw.csv(_name(self._files, file), kinds) if wanted else ():
             group = groups[tuple(row[column] for column in by)]
             group.times.append(row[_TIME])
