@@ -219,6 +219,13 @@ class Raw(Tree):
         with reading(name):
             return decode_image(self.read(name))
 
+    def colour(self, name: str) -> np.ndarray:
+        """uint8 `[H,W,3]` from a colour image whose channels hold data, such as the two bytes of a depth."""
+        pixels = self.image(name)
+        if pixels.dtype != np.uint8 or pixels.ndim != 3:
+            raise WarehouseError(f"{name} is {pixels.dtype} {list(pixels.shape)}, where 8-bit colour was expected.")
+        return pixels[..., :3]
+
     def gray(self, name: str) -> np.ndarray:
         """`[H,W]` from an image with one channel, or with three equal ones."""
         with reading(name):
