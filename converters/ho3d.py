@@ -149,7 +149,7 @@ Left out: v2's masks (JPEGs, which would need a threshold), `handVertDist` (its 
             say(f"RAW has {listing}, but none of its images, so it is passed over.")
             return
         listed: dict[str, dict[str, int]] = defaultdict(dict)
-        for row, line in enumerate(lines):
+        for row, line in enumerate(lines or [""]):
             if not (match := re.fullmatch(r"(\w+)/(\d+)", line)):
                 raise WarehouseError(f"{listing} holds {line[:80]!r}, where <sequence>/<number> was expected.")
             listed[match[1]][match[2]] = row

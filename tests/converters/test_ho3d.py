@@ -167,6 +167,7 @@ TRUTH = joints(CAMERAS["evaluation/SB11"])[[2, 1]]
         ({"train/MC1/meta/0001.pkl": pickle.dumps({"objName": "025_mug"})}, "its object is 025_mug"),
         ({"train/MC1/seg/0001.png": s.encode(np.zeros((20, 30, 3), np.uint8))}, "no whole factor enlarges to 64x48"),
         ({"train.txt": "MC1,0001"}, "train.txt holds 'MC1,0001'"),
+        ({"train.txt": "\n"}, "train.txt holds '', where <sequence>/<number> was expected"),
         (edited(handTrans=np.zeros(3)), "keypoints against MANO, right"),
         (edited(objTrans=np.zeros(3)), "objCorners3D against the pose"),
         ({"evaluation_xyz.json": TRUTH[:1]}, "it has 1 rows, but evaluation.txt has 2"),
