@@ -117,7 +117,7 @@ class Contest:
         raise ValueError("the video has no packets")
 
     def codec_rate(self, seconds: float) -> float:
-        """Whole frames a second from packets in memory, on as many cores as there are workers, with nothing delivered."""
+        """Whole frames a second from packets in memory, on as many cores as the loader has, delivered nowhere."""
         workers = max(self.workload.workers, 1)
         with multiprocessing.get_context("fork").Pool(workers) as pool:
             return sum(pool.map(self._decode_for, [seconds] * workers, chunksize=1))

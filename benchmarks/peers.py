@@ -145,16 +145,15 @@ def crop_labels(corpus: Corpus, index: int, centre: np.ndarray, side: float) -> 
 def _crop(pixels: np.ndarray, centre: np.ndarray, side: float) -> np.ndarray:
     """Cut first, so that antialiasing touches only the region; then the same filter and warp as hwdata's."""
     step, smooth = side / CROP, pixels.ndim == 3
-    sigma = math.sqrt(max(step**2 - 1, 0) / 6)
-    first = centre - step * (CROP - 1) / 2
-    margin = 1 + (3 * sigma + 1 if sigma > 0.3 else 0)
+    variance = min((step**2 - 1) / 6, 0.5)
+    first, margin = centre - step * (CROP - 1) / 2, 1 + (variance > 0.09)
     (x0, y0), (x1, y1) = np.floor(first - margin).astype(int), np.ceil(first + side + margin).astype(int)
     pixels = pixels[y0:y1, x0:x1]
-    if smooth and sigma > 0.3:
-        pixels = cv2.GaussianBlur(pixels, (3, 3), sigma)
+    if smooth and variance > 0.09:
+        pixels = cv2.GaussianBlur(pixels, (3, 3), (2 * math.log(2 / variance - 2)) ** -0.5)
     matrix = np.array([[step, 0, first[0] - x0], [0, step, first[1] - y0]])
     flags = (cv2.INTER_LINEAR if smooth else cv2.INTER_NEAREST) | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(pixels, matrix, (CROP, CROP), flags=flags)
+    return cv2.warpAffine(pixels, matrix, (CROP, CROP), flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
 class Peer(Dataset):

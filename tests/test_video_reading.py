@@ -141,6 +141,18 @@ class TestFrameOrder:
         for frame in (15, 3, 12, 0):
             assert same_bits(rgb(view, [frame])[0], shown[frame])
 
+    def test_a_gop_that_relies_on_an_earlier_gops_parameter_sets(self, tmp_path):
+        frames = stamped(30)
+        first = encode(tmp_path / "a.mkv", frames, *x264("keyint=10:bframes=0:qp=20"))
+        settings = "keyint=10:bframes=0:qp=35"
+        announced = videos.packets(encode(tmp_path / "b.mkv", frames, *x264(f"{settings}:repeat-headers=1")))
+        silent = videos.packets(encode(tmp_path / "c.mkv", frames, *x264(settings)))
+        file = videos.remux(first, tmp_path / "v.mkv", lambda i, data: [data, announced[i], silent[i]][i // 10])
+        shown = videos.sequential(file)
+        view = open_view(view_of(file, shown))
+        for frame in (25, 3, 20, 12):
+            assert same_bits(cold(view, [frame])[0], shown[frame])
+
     def test_variable_rate_and_a_late_start(self, tmp_path):
         frames = stamped(5)
         file = encode(tmp_path / "v.mkv", frames, *x264("bframes=2"), times_ms=[5000, 5033, 5040, 5500, 5533])

@@ -16,6 +16,7 @@ from hwdata.contract.limits import check_image_size
 from hwdata.video import ffv1
 from hwdata.video.libraries import library
 from hwdata.video.matroska import Block, Scan
+from hwdata.video.parameter_sets import ParameterSets
 
 # One row a packet, in stored (decoding) order. `frame` is its place in presentation order.
 PACKET = np.dtype([("offset", "<i8"), ("checksum", "<u8"), ("size", "<u4"), ("frame", "<u4"), ("key", "?")])
@@ -108,12 +109,13 @@ def _probe(path: str, name: str) -> Stream:
 def scan_video(path: str, name: str, expected: int) -> PacketTable:
     """Read a whole file once, check it, and list its packets. `expected` is the frame count, for messages."""
     offsets, checksums, sizes, timestamps, keys = array("q"), array("Q"), array("I"), array("q"), array("b")
-    stream, layout, sliceable = None, None, False
+    stream, layout, sliceable, sets = None, None, False, ParameterSets("", b"")
 
     def is_key(block: Block) -> bool:
-        nonlocal stream, layout, sliceable
+        nonlocal stream, layout, sliceable, sets
         if stream is None:
             stream = _probe(path, name)
+            sets = ParameterSets(stream.codec, stream.extradata)
             layout = ffv1.parse_layout(stream.extradata) if stream.codec == "ffv1" else None
             # Slices of subsampled colour cannot be converted to RGB on their own.
             if layout and "yuv" not in stream.pixel_format:
@@ -122,7 +124,9 @@ def scan_video(path: str, name: str, expected: int) -> PacketTable:
         if layout:
             with located(frame=len(offsets)):
                 ffv1.check_slices(block.payload, layout)
-        return ffv1.is_key(block.payload) if stream.codec == "ffv1" else block.key or stream.codec == "mjpeg"
+        if stream.codec == "ffv1":
+            return ffv1.is_key(block.payload)
+        return (sets.stands_alone(block.payload) and block.key) or stream.codec == "mjpeg"
 
     with open_registered(path, name) as file:
         scan = Scan(file, name, expected)
