@@ -26,7 +26,7 @@ def info(root: Root, as_json: Annotated[bool, typer.Option("--json", help="Print
     if as_json:
         say(json.dumps({"releases": [vars(summary) for summary in summaries]}, indent=2))
     for summary in () if as_json else summaries:
-        say(f"{summary.dataset_id} / {summary.release_id}  ({summary.path})")
+        say(f"{summary.dataset_id or '?'} / {summary.release_id or '?'}  ({summary.path})")
         counts = f"{summary.sequences:,} sequences, {summary.views:,} views, {summary.frames:,} frames"
         say(f"  {counts}, {describe_bytes(summary.bytes)}")
         for name, value in vars(summary).items():

@@ -33,7 +33,7 @@ def _finish(failures: Iterable[WarehouseError]) -> None:
 def _writable_cache(folder: Path | None) -> "Cache":
     from hwdata.reading.cache import Cache
 
-    cache = Cache(folder)
+    cache = Cache(folder, must_keep=True)
     with warnings.catch_warnings(action="ignore"):  # Its stand-in would be of no use here.
         has_stand_in = len(cache.roots) > 1
     if has_stand_in:

@@ -3,12 +3,13 @@
 Workers share the tables' pages, and hold no Python object for a frame.
 """
 
+import os
 from collections import Counter, OrderedDict, defaultdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from hwdata.contract.checksums import release_of
 from hwdata.contract.errors import WarehouseError
 from hwdata.contract.names import natural_key
 from hwdata.reading.cache import Cache
@@ -26,9 +27,9 @@ class Survey:
 
     def __init__(self, root: Roots, cache: Cache) -> None:
         self.cache = cache
-        releases = defaultdict(list)
+        releases = defaultdict(list)  # By the folder above the sequences, whatever it is called.
         for folder in find_views(root, ordered=False):
-            releases[release_of(folder)].append(folder)
+            releases[os.path.dirname(os.path.dirname(folder))].append(folder)
         self.parts = [sorted(folders) for folders in releases.values()]
         found = [
             (entry, folders[position], part, position)
@@ -88,11 +89,21 @@ class Catalog:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
+    def narrow(self, kept: np.ndarray) -> None:
+        """Keep only the views marked in `kept`, so that faults in the others cannot matter. Call it before any read."""
+        self.views, self.folders = list(compress(self.views, kept)), list(compress(self.folders, kept))
+        self._part, self._position, self.lengths = self._part[kept], self._position[kept], self.lengths[kept]
+        self._first_rows = {name: rows[kept] for name, rows in self._first_rows.items()}
+        self.starts = np.concatenate([[0], np.cumsum(self.lengths)])
+
     def load(self, group: Group) -> None:
         """Make a group ready to use. Raises what is wrong with the first view that cannot give it."""
         if group.name in self._tables:
             return
-        tables = {part: Table(self.cache, self._parts[part], group) for part in np.unique(self._part).tolist()}
+        # A view whose frame count is unproven is not among the chosen, and must not size its neighbours' tables.
+        unproven = {part: table.failures for part, table in self._tables.get(FRAMES.name, {}).items()}
+        parts = np.unique(self._part).tolist()
+        tables = {part: Table(self.cache, self._parts[part], group, unproven.get(part, ())) for part in parts}
         first_rows, spec, failures = np.zeros(len(self.views), np.int64), dict(group.records), []
         for part, table in tables.items():
             views = np.flatnonzero(self._part == part)

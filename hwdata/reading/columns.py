@@ -179,7 +179,7 @@ def _mano(view: View) -> Columns:
 
 def _visibility(view: View, roles: tuple[str, ...], whole_hand: bool, name: str) -> dict[str, np.ndarray]:
     for component in filter(None, map(view.find, roles)):
-        for attribute, entry in component.attributes.items():
+        for attribute, entry in component.attributes.items() if component.supported else ():
             is_visibility = attribute == "visibility" or "visibility_type" in entry
             if is_visibility and (component.role == "mano" or is_whole_hand(entry)) == whole_hand:
                 return masked(view, f"{component.key}.{attribute}", name)
@@ -218,7 +218,7 @@ def _keypoints(view: View) -> Columns:
 
 def _wrist(view: View) -> Columns:
     xyz = view.find("keypoints_xyz")
-    if xyz is None or xyz.entry.get("wrist_is_mano_root") is not True:
+    if xyz is None or not xyz.supported or xyz.entry.get("wrist_is_mano_root") is not True:
         return Columns({})
     return Columns({name: array[:, :, 0] for name, array in masked(view, xyz.key, "wrist").items()})
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from hwdata.contract.errors import WarehouseError, located
 from hwdata.contract.limits import MAX_ENTITIES, check_limit
 from hwdata.contract.metainfo import Component, check_word
-from hwdata.contract.registry import BACKGROUND, HANDS, IGNORE, INTENSITY, LABELS, POLYGONS, UNASSIGNED, VOCABULARY
+from hwdata.contract.registry import BACKGROUND, HANDS, IGNORE, INTENSITY, POLYGONS, UNASSIGNED, VOCABULARY
 from hwdata.contract.rows import LabelsRow, PolygonsRow, Relation, RelationsRow
 from hwdata.contract.text import convert
 from hwdata.reading.columns import is_hidden, masked, present_video, with_validity
@@ -119,8 +119,8 @@ def _covered(entities: Entities, segment: Component) -> np.ndarray:
     coverage = convert(segment.entry.get("coverage") or {}, f"coverage of {segment.key}", dict)
     listed = [name for names in coverage.values() if isinstance(names, list) for name in names]
     if coverage.get("kind") == "selected_entities":
-        return np.array([segment.schema_id == LABELS and name in listed for name in entities.numbers])
-    return np.full(len(entities.numbers), segment.schema_id == LABELS or coverage.get("kind") == "full")
+        return np.array([name in listed for name in entities.numbers])
+    return np.full(len(entities.numbers), coverage.get("kind") == "full")
 
 
 def _read_object(view: View, name: str) -> tuple[ObjectEntry, list[tuple[str, tuple[Any, ...], np.ndarray]]]:
@@ -161,6 +161,8 @@ def _read_relations(entities: Entities, contact: Component) -> list[tuple[int, i
             with located(component=contact.key, frame=frame):
                 check_word(relation.relation_type, "relation_type")
                 check_word(relation.status, "relation_status")
+                if relation.status == "positive" and relation.object_id is None:
+                    raise WarehouseError("a positive relation names no object; name one, or use target_unannotated.")
             subject = entities.number(relation.subject_id, contact, frame)
             target = None if relation.object_id is None else entities.number(relation.object_id, contact, frame)
             if subject < 2:
@@ -231,7 +233,8 @@ class _Builder:
         view, (frames, codes, owners, categories) = self.view, labels.T
         self.note.segment = segment.key, segment.schema_id, segment.ref()
         if segment.schema_id == POLYGONS:
-            self.arrays["polygon_line"] = _polygon_lines(view, segment)
+            with located(component=segment.key):
+                self.arrays["polygon_line"] = _polygon_lines(view, segment)
         else:
             self.note.video = present_video(view, segment)
         valid = self.arrays["mask_valid"] = view.array(f"{segment.key}.valid")[1]

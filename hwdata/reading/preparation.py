@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
-from hwdata.contract.errors import WarehouseError
+from hwdata.contract.errors import WarehouseError, located
 from hwdata.contract.registry import MJPEG_COPY
 from hwdata.reading.cache import Cache
 from hwdata.reading.tiles import compress_tiles
@@ -15,9 +16,22 @@ VIDEO_ROLES = {"rgb": "rgb", "depth": "depth", "masks": "segment"}
 _SIZE_SAMPLES = 12
 
 
-def videos_of(view: View, modalities: Collection[str] = VIDEO_ROLES) -> list[Video]:
-    components = (view.find(VIDEO_ROLES[modality]) for modality in modalities)
-    return [view.video(found.key) for found in components if found and found.schema.form == "video"]
+class Plan(NamedTuple):
+    cached: list[Video]
+    pending: list[Video]
+    failures: list[WarehouseError]
+
+
+def _video_of(folder: str, modality: str, cache: Cache) -> Video | None:
+    view = View(folder, cache)
+    found = view.find(VIDEO_ROLES[modality])
+    with located(folder):
+        return view.video(found.key) if found and found.schema.form == "video" else None
+
+
+def _unopened(video: Video) -> Video:
+    """The same video without its packet table; those of a large release would not all fit in memory."""
+    return Video(video.view, video.file, video.cache)
 
 
 def index_videos(folder: str, cache: Cache) -> list[WarehouseError]:
@@ -25,17 +39,28 @@ def index_videos(folder: str, cache: Cache) -> list[WarehouseError]:
     failures = []
     for modality in VIDEO_ROLES:
         try:
-            for video in videos_of(View(folder, cache), [modality]):
+            if video := _video_of(folder, modality, cache):
                 video.build_checkpoints()
         except WarehouseError as error:
             failures.append(error)
     return failures
 
 
-def slow_videos(folders: Sequence[str], modalities: Collection[str], cache: Cache) -> list[Video]:
-    """The videos that a tiled copy makes faster: all but JPEG."""
-    videos = (video for folder in folders for video in videos_of(View(folder, cache), modalities))
-    return [video for video in videos if video.file.profile != MJPEG_COPY]
+def plan_tiles(
+    folders: Sequence[str], modalities: Collection[str], cache: Cache, advance: Callable[[int], None]
+) -> Plan:
+    """Sort out the videos that a tiled copy makes faster: all but JPEG."""
+    plan = Plan([], [], [])
+    for folder in folders:
+        for modality in modalities:
+            try:
+                video = _video_of(folder, modality, cache)
+                if video and video.file.profile != MJPEG_COPY and not video.is_jpeg:
+                    (plan.cached if video.has_tiles() else plan.pending).append(_unopened(video))
+            except WarehouseError as error:
+                plan.failures.append(error)
+        advance(1)
+    return plan
 
 
 def estimate_tile_bytes(videos: Sequence[Video]) -> int:
@@ -64,7 +89,7 @@ def build_tiles(videos: Sequence[Video], jobs: int, advance: Callable[[int], Non
 
     def build(video: Video) -> WarehouseError | None:
         try:
-            fresh = Video(video.view, video.file, video.cache)  # So that its packet table goes when it is done.
+            fresh = _unopened(video)
             fresh.build_tiles(frames=counted(fresh))
         except WarehouseError as error:
             return error

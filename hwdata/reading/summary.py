@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hwdata.contract.checksums import release_of
 from hwdata.contract.errors import NotDownloadedError, WarehouseError
 from hwdata.contract.files import open_registered
-from hwdata.contract.metainfo import Component
+from hwdata.contract.metainfo import METAINFO, OBJECTS, Component
 from hwdata.contract.names import check_ref
 from hwdata.contract.rows import FrameRow
 from hwdata.reading.view import View
@@ -39,7 +40,8 @@ class ReleaseSummary:
 def _refs(component: Component) -> set[str]:
     entries = component.entry, *component.attributes.values()
     fields = "data_ref", "valid_ref", "distortion_ref", "instances_ref"
-    return {check_ref(entry[name], name) for entry in entries for name in fields if entry.get(name)}
+    refs = {check_ref(entry[name], name) for entry in entries for name in fields if entry.get(name)}
+    return refs | ({f"{OBJECTS}/{component.owner[0]}/{METAINFO}"} if component.owner[0] else set())
 
 
 def _add(summary: ReleaseSummary, view: View) -> None:
@@ -52,13 +54,15 @@ def _add(summary: ReleaseSummary, view: View) -> None:
     summary.camera_models[info.camera.model] += 1
     summary.components.update({component.schema_id: 1 for component in components if component.supported})
     summary.unsupported.update({component.schema_id: 1 for component in components if not component.supported})
-    for ref in sorted({ref for component in components for ref in _refs(component)}):
+    frames = check_ref(info.sampling.frames_ref, "frames_ref")
+    for ref in sorted({frames}.union(*(_refs(component) for component in components if component.supported))):
         try:
             with open_registered(f"{view.folder}/{ref}", ref) as file:
                 summary.bytes += file.seek(0, 2)
         except NotDownloadedError:
             summary.not_downloaded.append(f"{view.folder}/{ref}")
-    summary.splits.update(row.split or info.split for row in view.rows(info.sampling.frames_ref, FrameRow))
+    with suppress(NotDownloadedError):  # It is listed already.
+        summary.splits.update(row.split or info.split for row in view.rows(frames, FrameRow))
     videos = [component for component in components if component.supported and component.schema.form == "video"]
     summary.storage_profiles.update(view.video_file(component).profile for component in videos)
 

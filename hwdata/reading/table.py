@@ -6,15 +6,16 @@ ever reading the whole file. Columns that filters scan are stored apart, and are
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 
+from hwdata import __version__
 from hwdata.contract import errors
-from hwdata.contract.files import signature
+from hwdata.contract.files import Signature, signature
 from hwdata.reading.cache import Cache, CacheFile, DamagedCacheError, Stream, digest, write_cache_file
 from hwdata.reading.view import View
 
@@ -100,17 +101,25 @@ def corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(length) for length in shape)
 
 
+def _same_file(one: Signature | None, other: Signature | None) -> bool:
+    """Whether the inode is the same, whatever has been written to it since."""
+    return bool(one and other and one[1] == other[1])
+
+
 class Table:
     """Opening builds the file if it is absent, damaged, or older than any file that it was made from.
+
+    The views at the positions `skipped` are not read, and get no rows.
 
     Attributes:
         lengths, notes, failures: For each view, by position.
         spec: The record columns that some view has.
     """
 
-    def __init__(self, cache: Cache, folders: Sequence[str], group: Group) -> None:
-        self._cache, self._folders, self._group = cache, folders, group
-        self._name = f"{digest(folders, group.name)}.h5"
+    def __init__(self, cache: Cache, folders: Sequence[str], group: Group, skipped: Collection[int] = ()) -> None:
+        self._cache, self._folders, self._group, self._skipped = cache, folders, group, set(skipped)
+        # Another version may read the same files otherwise, or support what this one refuses.
+        self._name = f"{digest(os.fsencode(os.pathsep.join(folders)), group.name, sorted(skipped), __version__)}.h5"
         self._mapped: dict[str, np.ndarray] | None = None
         header = self._open(lambda header: header.state == self._state(header))
         self.state, self.lengths, self.spec, self.failures = header.state, header.lengths, header.spec, header.failures
@@ -126,12 +135,12 @@ class Table:
         views = zip(self._folders, header.refs_of_view, strict=True)
         return digest([[signature(f"{folder}/{ref}") for ref in refs[which]] for folder, which in views])
 
-    def _open(self, usable: Callable[[_Header], bool], damaged: object = None) -> _Header:
+    def _open(self, usable: Callable[[_Header], bool], damaged: Signature | None = None) -> _Header:
         def load(file: CacheFile) -> _Header:
-            header = file.note(_Header)
-            if (damaged and signature(file.path) == damaged) or not usable(header):
+            header, found = file.note(_Header), signature(file.path)
+            if _same_file(found, damaged) or not usable(header):
                 raise DamagedCacheError
-            self._mapped, self._file = file.map(checked=self._group.scanned), signature(file.path)
+            self._mapped, self._path, self._file = file.map(checked=self._group.scanned), file.path, found
             return header
 
         header = self._cache.load("catalog", self._name, load)
@@ -148,9 +157,11 @@ class Table:
             )
         return header
 
-    def _datasets(self, damaged: object = None) -> dict[str, np.ndarray]:
-        if self._mapped is None or damaged:
-            self._open(lambda header: header.state == self.state, damaged)
+    def _datasets(self, damaged: bool = False) -> dict[str, np.ndarray]:
+        # Reading a mapping past the end of a file that has been cut short would kill the process.
+        written_to = (now := signature(self._path)) != self._file and _same_file(now, self._file)
+        if self._mapped is None or damaged or written_to:
+            self._open(lambda header: header.state == self.state, self._file if damaged else None)
         return self._mapped or {}
 
     def index(self, name: str) -> np.ndarray:
@@ -159,7 +170,7 @@ class Table:
 
     def records(self, rows: np.ndarray) -> np.ndarray:
         """The structured records of these rows, checked."""
-        for damaged in (None, self._file):
+        for damaged in (False, True):
             raw = self._datasets(damaged)["records"].reshape(-1, self._dtype.itemsize).take(rows, axis=0)
             records = raw.view(self._dtype)[:, 0]
             if np.array_equal(records["checksum"], _checksums(raw, rows)):
@@ -171,9 +182,10 @@ class Table:
         try:
             return self._group.build(view), len(view), view.touched
         except errors.WarehouseError as error:
-            cause = error.__cause__
-            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError | NotADirectoryError):
-                raise  # It may pass, so it must not be remembered.
+            outside = isinstance(error.__cause__, OSError | ImportError | RuntimeError)
+            if outside and not isinstance(error, errors.NotDownloadedError):
+                error.view = folder
+                raise  # A fault of the disk or of a library may pass, so it must not be remembered.
             return Failure(type(error).__name__, error.problem, error.component, error.frame), len(view), view.touched
 
     def _build(self, path: str) -> None:
@@ -184,7 +196,8 @@ class Table:
         # A record's width is known only after the last view, so the values wait in a temporary file.
         with tempfile.TemporaryFile(dir=os.path.dirname(path)) as spool:
             for position, folder in enumerate(self._folders):
-                columns, length, touched = self._view_columns(folder)
+                skip = position in self._skipped
+                columns, length, touched = (Columns({}), 0, {}) if skip else self._view_columns(folder)
                 if isinstance(columns, Failure):
                     header.failures[position], columns = columns, Columns({})
                     length = 0  # What the metainfo claims may be the very thing that is wrong.

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 import numpy as np
-import torch
 
 from hwdata.reading import columns
 from hwdata.training.buffers import Allocate
@@ -89,7 +88,7 @@ class Assembler:
         names = self._names(items, lead_views) | {
             "sample_id": sample_ids(self._catalog, lead_views, lead_frames, stored_ids)
         }
-        return names | {name: torch.from_numpy(array) for name, array in out.items()}
+        return names | out
 
     def _pictures(
         self,

@@ -91,9 +91,11 @@ class BufferPool:
         """Loans for those of the arrays that lie in a slot, and the slots that may still be lent in future."""
         loans = {}
         with self._lock:
+            starts = [(slot, slot.memory.data_ptr()) for slot in self._slots]
             for key, array in arrays.items():
-                for slot in self._slots if array.size else ():
-                    offset = array.ctypes.data - slot.memory.data_ptr()
+                address = array.ctypes.data
+                for slot, start in starts if array.size else ():
+                    offset = address - start
                     if _HEADER <= offset < _HEADER + slot.size:
                         memory = None if slot.loans else slot.memory
                         loans[key] = Loan(slot.number, memory, array.dtype, array.shape, array.strides, offset)

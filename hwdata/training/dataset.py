@@ -97,6 +97,9 @@ class HandWarehouseDataset(Dataset[dict[str, Any]]):
         splits = None if split is None else check_choices("split", split, (*VOCABULARY["split"], "all"))
         view_types = None if view_type is None else check_choices("view_type", view_type, VOCABULARY["view_type"])
         camera_ids = None if cameras is None else {cameras} if isinstance(cameras, str) else set(cameras)
+        for name, given in {"split": splits, "view_type": view_types, "cameras": camera_ids}.items():
+            if given is not None and not (given and all(isinstance(word, str) for word in given)):
+                raise ValueError(f"{name} is {list(given)}; it must be one or more strings, or None")
         check_integer("seed", seed, 0)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, found {transform!r}")
@@ -140,11 +143,11 @@ class HandWarehouseDataset(Dataset[dict[str, Any]]):
     def _samples(self, indices: Sequence[int], allocate: Allocate) -> list[Any]:
         if get_worker_info() and cv2.getNumThreads() > 1:
             cv2.setNumThreads(0)  # The loader's workers are the parallelism.
-        positions, count = np.array([operator.index(index) for index in indices], np.int64), len(self)
-        outside = positions[(positions < -count) | (positions >= count)]
-        if len(outside):
-            raise IndexError(f"index {outside[0]} is outside this dataset of {count} samples")
-        positions %= count
+        numbers, count = list(map(operator.index, indices)), len(self)
+        for extreme in (min(numbers, default=0), max(numbers, default=0)):
+            if not -count <= extreme < count:
+                raise IndexError(f"index {extreme} is outside this dataset of {count} samples")
+        positions = np.array(numbers, np.int64) % count
         keys = draw_keys(indices, positions, self.seed) if self.options.augment else None
         samples: list[Any] = [None] * len(positions)
         for group in self._assemble.by_size(positions) if len(positions) else ():

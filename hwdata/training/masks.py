@@ -20,6 +20,16 @@ _UNLISTED = np.iinfo(np.int32).max
 _Target = tuple[int, np.ndarray, np.ndarray]
 
 
+def _doubtful(entity: int, labels: np.ndarray, covered: np.ndarray) -> set[int]:
+    """The owners of this frame's labels whose pixels might show the entity all the same."""
+    rows = labels.tolist()
+    categories = [category for _, owner, category in rows if owner == entity]
+    sure = {IS_BACKGROUND} if categories or covered[entity] else set()
+    if categories and all(categories):  # A region of no entity is surely not this one only if their categories differ.
+        sure |= {owner for _, owner, category in rows if owner < ANONYMOUS and category not in categories}
+    return {owner for _, owner, _ in rows if owner < 0} - sure
+
+
 def _from_codes(codes: np.ndarray, labels: np.ndarray, covered: np.ndarray, targets: list[_Target]) -> None:
     table = np.full(IGNORE + 1, _UNLISTED, np.int32)
     table[labels[:, 0]] = labels[:, 1]
@@ -27,16 +37,12 @@ def _from_codes(codes: np.ndarray, labels: np.ndarray, covered: np.ndarray, targ
     owners = table.take(codes, mode="wrap")
     if owners.max() == _UNLISTED:
         raise WarehouseError(f"the mask holds the code {codes[owners == _UNLISTED][0]}, which has no label; add one.")
-    owned, background = owners >= 0, owners == IS_BACKGROUND
-    anonymous = np.unique(labels[labels[:, 1] < ANONYMOUS, 1]).tolist()
+    labelled = owners != IS_UNUSABLE
     for entity, mask, valid in targets:
-        categories = labels[labels[:, 1] == entity, 2].tolist()
         np.equal(owners, entity, out=mask)
-        np.logical_or(owned, background if categories or covered[entity] else False, out=valid)
-        # A region of no entity is surely not this one only if both have a category, and they differ.
-        for owner in anonymous if categories and all(categories) else ():
-            if ANONYMOUS - owner not in categories:
-                valid |= owners == owner
+        valid[...] = labelled
+        for owner in _doubtful(entity, labels, covered):
+            valid &= owners != owner
 
 
 def _read_polygons(folder: str, ref: str, line: np.ndarray) -> PolygonsRow:
@@ -54,8 +60,9 @@ def _from_polygons(
 ) -> None:
     view, resampler = canvas.catalog.views[canvas.items.views[item]], canvas.resamplers[item]
     x0, y0, x1, y1 = resampler.region or (0, 0, view.width, view.height)
-    owners = dict(labels[:, :2].tolist())
-    if unlisted := {outline.mask_value for outline in row.instances} - owners.keys() - {UNASSIGNED, IGNORE}:
+    drawn = {outline.mask_value for outline in row.instances if any(len(ring) > 2 for ring in outline.polygons)}
+    owners = {code: owner for code, owner, _ in labels.tolist() if code in drawn}
+    if unlisted := drawn - owners.keys() - {UNASSIGNED, IGNORE}:
         raise WarehouseError(f"a polygon has the code {min(unlisted)}, which has no label; add one.")
 
     def draw(codes: Sequence[int], out: np.ndarray) -> None:
@@ -66,17 +73,20 @@ def _from_polygons(
                 cv2.fillPoly(source, rings, 1, offset=(-x0, -y0))
         resampler.nearest(source, out.view(np.uint8), 0)
 
-    labelled, ignored = np.empty((2, *canvas.shape), bool)
+    labelled, unsure = np.empty((2, *canvas.shape), bool)
     draw(list(owners), labelled)
-    if any(outline.mask_value == IGNORE for outline in row.instances):
-        draw([IGNORE], ignored)
-        labelled &= ~ignored
+    if IGNORE in drawn:
+        draw([IGNORE], unsure)
+        labelled &= ~unsure
     for entity, mask, valid in targets:
         # Polygons overlap, so lying under another one says nothing about an entity that was not drawn.
         if codes := [code for code, owner in owners.items() if owner == entity]:
             draw(codes, mask)
         if codes or covered[entity]:
             valid[...] = labelled
+            if doubtful := _doubtful(entity, labels, covered):
+                draw([code for code, owner in owners.items() if owner in doubtful], unsure)
+                valid &= mask | ~unsure
 
 
 def read_masks(

@@ -15,6 +15,8 @@ from hwdata.training.selection import Items
 
 Files = Sequence[VideoFile | None] | Mapping[int, VideoFile | None]  # By view.
 
+_INFINITY_BITS = 0x7F800000
+
 
 class Canvas(NamedTuple):
     """The N frames of a batch, and how each gets into its `shape` `(H, W)`."""
@@ -66,6 +68,17 @@ def read_rgb(canvas: Canvas, files: Files, gains: np.ndarray | None) -> dict[str
     return {"rgb": rgb.transpose(0, 3, 1, 2), "rgb_valid": valid}
 
 
+def _mask_depth(depth: np.ndarray, valid: np.ndarray, fill: float) -> None:
+    np.greater(depth, 0, out=valid)
+    if fill == 0:
+        cv2.patchNaNs(depth, 0)
+        if depth.view(np.uint32).max() < _INFINITY_BITS:  # Nothing infinite or negative, as the contract demands.
+            return
+    valid &= depth < np.inf
+    # Under a NaN fill, the stored NaNs stay, payloads and all.
+    np.copyto(depth, fill, where=~(valid | np.isnan(depth)) if np.isnan(fill) else ~valid)
+
+
 def read_depth(canvas: Canvas, files: Files, fill: float) -> dict[str, np.ndarray]:
     depth, valid = canvas.new(np.float32), canvas.new(np.bool_)
     missing = np.ones(len(depth), bool)
@@ -73,9 +86,7 @@ def read_depth(canvas: Canvas, files: Files, fill: float) -> dict[str, np.ndarra
         missing[item] = False
         if not canvas.resamplers[item].copies:
             canvas.resamplers[item].depth(pixels, depth[item])
-        np.greater(depth[item], 0, out=valid[item])
-        if not np.isnan(fill):  # Else the stored NaNs stay, payloads and all.
-            cv2.patchNaNs(depth[item], fill)
+        _mask_depth(depth[item], valid[item], fill)
     depth[missing], valid[missing] = fill, False
     return {"depth": depth, "depth_valid": valid}
 

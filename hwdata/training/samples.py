@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from hwdata.training.buffers import LARGE, Loan, borrow, worker_pool
 
-# For each key, a tensor with a leading sample axis, or a list with one entry a sample.
+# For each key, an array with a leading sample axis, or a list with one entry a sample.
 Batch = dict[str, Any]
 
 _PICTURES = ("rgb", "depth", "hand_mask", "foreground")
@@ -33,6 +34,8 @@ class Sample(dict[str, Any]):
 
     def __init__(self, batch: Batch | None = None, row: int = 0) -> None:
         self.batch, self.row, self.pending = batch, row, batch is not None
+        if batch:  # Some C code, such as json's, calls no method of a dict that looks empty.
+            dict.__setitem__(self, "dataset_id", batch["dataset_id"][row])
 
     def __new__(cls, batch: Any = None, row: int | None = None, **fields: Any) -> Any:
         # Code that rebuilds a mapping as `type(sample)(...)` gets a plain dict.
@@ -40,7 +43,10 @@ class Sample(dict[str, Any]):
 
     def _fill(self) -> None:
         self.pending = False
-        dict.update(self, {key: column[self.row] for key, column in (self.batch or {}).items()})
+        for key, column in (self.batch or {}).items():
+            # Each tensor's storage spans only its own row, so that copying or saving a sample leaves the batch out.
+            value = column[self.row] if isinstance(column, list) else torch.from_numpy(column[self.row, ...])
+            dict.__setitem__(self, key, value)
 
     def __reduce_ex__(self, _: Any) -> tuple[type, tuple[dict[str, Any]]]:
         return dict, (dict(self),)
@@ -49,6 +55,7 @@ class Sample(dict[str, Any]):
         """A sample in the same place of the same batch, with these fields."""
         sample = Sample(self.batch, self.row)
         sample.pending = False
+        dict.clear(sample)
         dict.update(sample, fields)
         return sample
 
@@ -70,10 +77,10 @@ for _name, _method in vars(dict).items():
 
 def _is_column(values: list[Any], column: object) -> bool:
     """Whether the values are still exactly the column's rows. An edit in place has changed the column too."""
-    if not isinstance(column, torch.Tensor) or len(values) != len(column):
+    if not isinstance(column, np.ndarray):
         return False
-    start, step = column.data_ptr(), column.stride(0) * column.itemsize
-    layout = column.shape[1:], column.stride()[1:], column.dtype
+    start, step, first = column.ctypes.data, column.strides[0], torch.from_numpy(column[0, ...])
+    layout = first.shape, first.stride(), first.dtype
     return all(_layout(value) == (start + row * step, *layout) for row, value in enumerate(values))
 
 
@@ -87,6 +94,11 @@ def _stack(key: str, values: list[Any], collate_fn_map: Any) -> Any:
             "cannot be stacked. Pass size=(H, W) or crop=hwdata.HandCrop() to the dataset."
         )
     same = all((value.shape, value.dtype) == (first.shape, first.dtype) for value in values)
+    if other := next((value.shape for value in values if value.shape != first.shape), None):
+        raise ValueError(
+            f"{key} is {list(first.shape)} in one sample of this batch and {list(other)} in another. If they come from "
+            "different datasets, which number their objects apart, pass one dataset a list of roots instead."
+        )
     if same and get_worker_info() and _is_plain(first) and first.nbytes * len(values) >= LARGE:
         buffer = worker_pool().allocate((len(values), *first.shape), first.numpy().dtype)
         return torch.stack(values, out=torch.from_numpy(buffer))
@@ -101,7 +113,9 @@ def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Batch:
     )
     if whole and all(sample.pending for sample in samples):
         batch = {
-            key: collate(column, collate_fn_map=collate_fn_map) if isinstance(column, list) else column
+            key: collate(column, collate_fn_map=collate_fn_map)
+            if isinstance(column, list)
+            else torch.from_numpy(column)
             for key, column in source.items()
         }
     else:
@@ -109,7 +123,7 @@ def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Batch:
         for key in samples[0]:
             values = [sample[key] for sample in samples]
             kept = whole and _is_column(values, source.get(key))
-            batch[key] = source[key] if kept else _stack(key, values, collate_fn_map)
+            batch[key] = torch.from_numpy(source[key]) if kept else _stack(key, values, collate_fn_map)
     return _Parcel(batch) if get_worker_info() else batch
 
 
@@ -131,21 +145,28 @@ def _is_plain(value: Any) -> bool:
     return True
 
 
-def _send(parcel: _Parcel) -> tuple[Any, ...]:
+def _send(parcel: _Parcel | Sample) -> tuple[Any, ...]:
     """Large tensors go by reference to their slot, and small ones by value, so that none costs a descriptor."""
     arrays = {key: value.numpy() for key, value in parcel.items() if _is_plain(value)}
     loans, alive = worker_pool().lend(arrays)
     small = {key: array for key, array in arrays.items() if key not in loans and array.nbytes < 4 * LARGE}
-    others = {key: None if key in loans or key in small else value for key, value in parcel.items()}
-    return _receive, (others, small, worker_pool().name, loans, alive)
+    others = [(key, value) for key, value in parcel.items() if key not in loans and key not in small]
+    # The others go last. A sample in them may need a slot that these loans bring, and pickling a tensor in them frees
+    # its old memory, which `small` may view.
+    return _receive, (list(parcel), small, worker_pool().name, loans, alive), None, None, iter(others)
 
 
 def _receive(
-    batch: Batch, small: dict[str, np.ndarray], lender: tuple[int, bytes], loans: dict[str, Loan], alive: set[int]
+    keys: list[str], small: dict[str, np.ndarray], lender: tuple[int, bytes], loans: dict[str, Loan], alive: set[int]
 ) -> Batch:
     arrays = small | (borrow(lender, loans, alive) if loans else {})
-    return batch | {key: torch.from_numpy(array) for key, array in arrays.items()}
+    return dict.fromkeys(keys) | {key: torch.from_numpy(array) for key, array in arrays.items()}
 
 
 default_collate_fn_map[Sample] = _collate
 ForkingPickler.register(_Parcel, _send)
+ForkingPickler.register(Sample, _send)
+_as_dict = _pytree.SUPPORTED_NODES[dict]  # Else `tree_map`, and with it torchvision's transforms, would see one leaf.
+_pytree.register_pytree_node(
+    Sample, _as_dict.flatten_fn, _as_dict.unflatten_fn, flatten_with_keys_fn=_as_dict.flatten_with_keys_fn
+)

@@ -1,6 +1,7 @@
 """Which samples a dataset has, and which frames make up each one."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,7 +17,11 @@ from hwdata.training.options import Clip, HandCrop, Options
 _CHUNK = 2**16
 
 
-class NoSuchSplitError(WarehouseError):
+class NoSampleError(WarehouseError):
+    """The options leave no sample of this data."""
+
+
+class NoSuchSplitError(NoSampleError):
     """The data has no frame in the split that was asked for."""
 
 
@@ -57,6 +62,18 @@ def choose_views(
     return chosen
 
 
+def _checked_boxes(key: Any, given: Any) -> np.ndarray:
+    """One frame's entry of `HandCrop.boxes`, as float32 `[2,4]`."""
+    boxes = np.empty(0, np.float32)
+    with suppress(TypeError, ValueError):
+        boxes = np.asarray(given, np.float32)
+    if boxes.shape != (2, 4):
+        raise ValueError(f"boxes[{key!r}] must be [2,4], the left and the right hand's, with NaN for none")
+    if np.isinf(boxes).any() or (boxes[:, 2:] < boxes[:, :2]).any():
+        raise ValueError(f"boxes[{key!r}] is {boxes.tolist()}; each must be finite corners (x0, y0, x1, y1), or NaN")
+    return boxes
+
+
 class Selection:
     """Attributes:
     samples: In order, each sample's first row times `sides`, plus its hand.
@@ -89,7 +106,7 @@ class Selection:
             starts = self._clip_starts(starts, wanted, options.clip)
         self.samples = np.flatnonzero(starts).astype(np.uint32 if starts.size < 2**32 else np.int64)
         if not len(self.samples):
-            raise WarehouseError(f"no sample is left after removing {self.describe_removed()}. Loosen those options.")
+            raise NoSampleError(f"no sample is left after removing {self.describe_removed()}. Loosen those options.")
 
     def describe_removed(self) -> str:
         return ", ".join(f"{count:,} {why}" for why, count in self.removed.items() if count) or "nothing"
@@ -117,6 +134,9 @@ class Selection:
                     f"no frame is in the split {', '.join(splits)}; this data has {', '.join(found)}."
                 )
             self._keep(usable, np.logical_or.reduce([found[name] for name in splits if name in found]), "by split")
+            kept = np.logical_or.reduceat(usable[:, 0], self.catalog.starts[:-1])
+            usable = usable[np.repeat(kept, self.catalog.lengths)]
+            self.catalog.narrow(kept)
         if "rgb" in (*options.modalities, *options.require):
             self._keep(usable, ~self.catalog.index(columns.RGB, "placeholder"), "with placeholder RGB")
         if options.clip:
@@ -147,11 +167,7 @@ class Selection:
                     raise ValueError(f"two frames have the sample_id {name!r}; key boxes by (dataset_id, sample_id)")
         if not matches:
             raise ValueError(f"no key of HandCrop.boxes is a sample_id of this data; those look like {names[0]!r}")
-        boxes = np.empty((len(matches), 2, 4), np.float32)
-        for box, key in zip(boxes, matches, strict=True):
-            if np.shape(given[key]) != (2, 4):
-                raise ValueError(f"boxes[{key!r}] must be [2,4], the left and the right hand's, with NaN for none")
-            box[...] = given[key]
+        boxes = np.stack([_checked_boxes(key, given[key]) for key in matches])
         rows = np.array(list(matches.values()))
         self._user_boxes = rows, np.nan_to_num(boxes)
         sizes = np.array([(view.width, view.height) for view in catalog.views])[catalog.locate(rows)[0]]
@@ -205,6 +221,10 @@ class Selection:
         for side in range(self.sides):
             groups[self._group_of[wanted[:, side]], side] = True
         leads = np.zeros(len(sync), bool)
+        if self._clip:  # A clip follows its lead's camera: the longest of those that hold the most of it.
+            owners, frames = catalog.locate(rows)
+            room = np.minimum((catalog.lengths[owners] - frames - 1) // self._clip.stride, self._clip.length - 1)
+            rows = rows[np.lexsort((-catalog.lengths[owners], -room))]
         leads[rows[np.unique(self._group_of[rows], return_index=True)[1]]] = True
         return groups[self._group_of], groups[self._group_of] & leads[:, None]
 
