@@ -6,6 +6,8 @@ import typer
 
 from hwdata.cli import inspect, prepare
 from hwdata.cli.convert import CONTEXT, convert, source_list
+from hwdata.cli.demo import demo
+from hwdata.cli.show import show
 from hwdata.cli.terminal import complain
 from hwdata.cli.validate import validate
 from hwdata.contract.errors import WarehouseError
@@ -17,8 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(demo)
 app.command(context_settings=CONTEXT, epilog=source_list(), no_args_is_help=True)(convert)
 app.command()(validate)
+app.command()(show)
 
 
 for _command in (inspect.info, prepare.index, prepare.cache, inspect.seal):

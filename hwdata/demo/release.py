@@ -36,8 +36,8 @@ _METHODS = {
 _NOTES = f"""Everything here is synthetic: `hwdata demo` rendered it, and there is no raw data.
 
 - `mano` holds {_MANO}.
-- Labels are withheld on purpose, as real data loses some. In every {PERIOD} frames, the left hand's are invalid on frames
-  {_LOST_HAND}, and the tips of the right ring and little fingers on frames {_LOST_TIPS}.
+- Labels are withheld on purpose, as real data loses some. In every {PERIOD} frames, the left hand's are
+  invalid on frames {_LOST_HAND}, and the tips of the right ring and little fingers on {_LOST_TIPS}.
 - Sleeves are unassigned in the masks.
 """
 _LABELS = [

@@ -1,5 +1,6 @@
 """A ray caster for the demo's scene. Each pixel's ray comes from the lens, so a fisheye is as exact as a pinhole."""
 
+import copy
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -72,6 +73,9 @@ class _Lens:
         low = np.nan_to_num(low - margin, nan=0).clip(0, size).astype(int)
         high = np.nan_to_num(high + margin, nan=MAX_SIDE).clip(0, size).astype(int)
         return [(slice(y0, y1), slice(x0, x1)) for (x0, y0), (x1, y1) in zip(low, high, strict=True)]
+
+
+_lens = lru_cache(len(CAMERAS))(_Lens)
 
 
 @lru_cache(1)
@@ -202,7 +206,9 @@ def _render(scene: Moment, lens: _Lens, extrinsic: np.ndarray, take: int, grain:
     # A joint lies under its own skin, which is thicker at the wrist and the thumb's base.
     under = np.linalg.norm(xyz, axis=-1) - buffers.distance[y, x] < [0.045, 0.035, *[0.024] * 19]
     visible = own & under & (np.abs(uv - (size - 1) / 2) < size / 2).all(-1)
-    return Frame(rgb, depth, buffers.code, lens.intrinsic, lens.distortion, extrinsic, uv, xyz, visible, scene)
+    return Frame(
+        rgb, depth, buffers.code, *copy.deepcopy((lens.intrinsic, lens.distortion, extrinsic)), uv, xyz, visible, scene
+    )
 
 
 def render_frames(size: tuple[int, int], num_frames: int, *, camera: str = "exo", take: int = 0) -> Iterator[Frame]:
@@ -219,7 +225,7 @@ def render_frames(size: tuple[int, int], num_frames: int, *, camera: str = "exo"
         check_integer("each of size", length, 16, MAX_SIDE)
     check_integer("num_frames", num_frames)
     check_choices("camera", camera, CAMERAS)
-    lens, rng = _Lens(CAMERAS[camera], height, width), np.random.default_rng(take)
+    lens, rng = _lens(CAMERAS[camera], height, width), np.random.default_rng(take)
     tripod = look_at(np.array([0.12 - 0.1 * (take % 3), 0.24, 0.48]), np.array([0.025, -0.025, 0.055]))
     scenes = (moment(frame, take) for frame in range(num_frames))
     return (
