@@ -23,7 +23,8 @@ _STORAGES = {
     "FloatStorage": "<f4",
     "DoubleStorage": "<f8",
 }
-_MAX_PICKLE_BYTES = 2**20
+_MAX_PICKLE_BYTES = 2**12  # One tensor takes about 200.
+_MAX_REPEATS = 12
 
 
 def _rebuild(
@@ -50,10 +51,15 @@ def _rebuild(
 
 
 def _check_pickle(data: bytes, name: str) -> bytes:
-    """Python's unpickler allocates a table as long as the highest memo index that it is given."""
-    if len(data) > _MAX_PICKLE_BYTES:
+    """Refuse what would exhaust Python's unpickler.
+
+    It allocates a table as long as the highest memo index. It hashes keys by recursion, so a deeply nested one
+    overflows the stack, and each repeated reference can double the time.
+    """
+    codes = [(code.name, index) for code, index, _ in genops(data)] if len(data) <= _MAX_PICKLE_BYTES else None
+    if codes is None or sum(code.endswith(("GET", "DUP")) for code, _ in codes) > _MAX_REPEATS:
         raise WarehouseError(f"{name} holds far more than one tensor; save the tensor alone.")
-    if any(code.name in ("PUT", "LONG_BINPUT") and int(index or 0) > len(data) for code, index, _ in genops(data)):
+    if any(code in ("PUT", "LONG_BINPUT") and int(index or 0) > len(data) for code, index in codes):
         raise ValueError("a memo index is out of range")
     return data
 

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -26,6 +26,7 @@ VERSION = 1
 KINDS = ("catalog", "packets", "checkpoints", "tiles")
 
 _USER_BLOCK = 2048
+_LAYOUT_BYTES = 2**15  # More than HDF5's own structures take.
 _Built = TypeVar("_Built")
 
 
@@ -55,13 +56,17 @@ def _stand_in(folder: str, reason: str) -> str:
 
 
 class Cache:
-    """A cache folder: `folder`, else `$HWDATA_CACHE`, else the user's. One that cannot be written is still read."""
+    """A cache folder: `folder`, else `$HWDATA_CACHE`, else the user's. One that cannot be written is still read.
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    Readers do without an index that finds no room. With `must_keep`, that is an error, since keeping it is the point.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, *, must_keep: bool = False) -> None:
         import platformdirs
 
         chosen = folder or os.environ.get("HWDATA_CACHE") or platformdirs.user_cache_dir("hwdata")
         self.folder = os.path.abspath(os.path.expanduser(chosen))
+        self._must_keep = must_keep
         self._roots: list[str] = []
 
     @property
@@ -95,16 +100,26 @@ class Cache:
         """Hold the right to build one file, against other processes and machines, and give its path."""
         from filelock import FileLock
 
-        try:
+        with self.writing():
             os.makedirs(self.path(kind, ""), exist_ok=True)
             # A fixed set of lock files, since removing one that others wait on would be a race.
             with FileLock(self.path("locks", f"{kind}-{name[:2]}")):
                 yield self.path(kind, name)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explain a failure to write."""
+        try:
+            yield
         except OSError as error:
             raise CacheWriteError(
                 f"the cache folder {self.folder} cannot take a new file ({error.strerror or error}). Make room there, "
                 "run `hwdata cache --clear`, or set HWDATA_CACHE to another folder."
             ) from error
+
+    def dispensable(self) -> AbstractContextManager[None]:
+        """For writes that a reader can do without."""
+        return nullcontext() if self._must_keep else suppress(CacheWriteError)
 
     def files(self, kind: str) -> list[Path]:
         """The files of one kind, of any cache version."""
@@ -118,6 +133,10 @@ class Stream(NamedTuple):
     length: int
     chunks: Iterable[np.ndarray | bytes]
 
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.dtype.itemsize
+
 
 def write_cache_file(path: str, note: object, datasets: dict[str, np.ndarray | Stream]) -> None:
     """Write a file under `Cache.building`. It appears whole or not at all; `note` is anything that msgpack takes."""
@@ -126,9 +145,10 @@ def write_cache_file(path: str, note: object, datasets: dict[str, np.ndarray | S
     datasets = {**datasets, "note": np.frombuffer(msgspec.msgpack.encode(note), np.uint8)}
     partial = f"{path}.partial"  # A fixed name, so that the next attempt takes over whatever a crash left.
     try:
-        # HDF5 only lays the file out. Plain writes fill it, so that a full disk is an ordinary OSError.
+        # HDF5 only lays the file out. Plain writes try the room and fill it, so a full disk is an ordinary OSError.
         with open(partial, "w+b") as file:
-            file.write(bytes(4 * _USER_BLOCK))
+            file.write(bytes(_LAYOUT_BYTES))
+            file.truncate(file.tell() + sum(data.nbytes for data in datasets.values()))
         offsets = {}
         with h5py.File(partial, "w", userblock_size=_USER_BLOCK, locking=False, alignment_interval=64) as layout:
             for name, data in datasets.items():

@@ -46,13 +46,12 @@ class Checkpoints:
                     return points
         if not jpeg_region.index_jpeg(data, *self._size, points):
             return None
-        with suppress(OSError):  # Without room to keep them, they are only made again next time.
+        with self._cache.dispensable(), self._cache.writing():
             os.makedirs(self._cache.path("checkpoints", ""), exist_ok=True)
             descriptor = os.open(self._cache.path("checkpoints", name), os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                os.pwritev(descriptor, [xxh3_64_digest(points.data, checksum), points.data], offset)
-            finally:
-                os.close(descriptor)
+            with open(descriptor, "wb") as file:
+                file.seek(offset)
+                file.write(xxh3_64_digest(points.data, checksum) + points.tobytes())
         return points
 
     def decode(self, frame: int, packet: bytes, checksum: int, region: Region) -> np.ndarray:

@@ -15,8 +15,10 @@ _DEPTH = 5  # warehouse/dataset/release/data/sequence/camera
 _VIEW_PARTS = {METAINFO, "observation", "annotation"}
 
 
-def _walk(folder: str, real: str, depth: int) -> Iterator[tuple[str, str]]:
+def _walk(folder: str, real: str, ancestors: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     """Each view's folder as reached from `folder`, and as reached from `real`, the same without symlinks."""
+    if real in ancestors:  # A loop of symlinks.
+        return
     if os.access(f"{folder}/{METAINFO}", os.F_OK):
         yield folder, real
         return
@@ -28,16 +30,16 @@ def _walk(folder: str, real: str, depth: int) -> Iterator[tuple[str, str]]:
     if names & _VIEW_PARTS and os.path.basename(os.path.dirname(above)) == "data":
         yield folder, real  # A view that lacks its metainfo is a partial download, which must not pass unnoticed.
         return
-    for entry in entries if depth else ():
+    for entry in entries if len(ancestors) < _DEPTH else ():
         # These hold no views, unless they are a sequence or a camera that happens to have the name.
         if entry.name in ("raw", "lost+found") or (entry.name in ("doc", "script") and "data" in names):
             is_camera = holds_cameras and os.path.exists(f"{entry.path}/{METAINFO}")
             if not is_camera and not (holds_sequences and glob(f"*/{METAINFO}", root_dir=entry.path)):
                 continue
         if entry.is_symlink() and os.path.isdir(entry.path):
-            yield from _walk(entry.path, os.path.realpath(entry.path), depth - 1)
+            yield from _walk(entry.path, os.path.realpath(entry.path), (*ancestors, real))
         elif entry.is_dir(follow_symlinks=False):
-            yield from _walk(entry.path, f"{real}/{entry.name}", depth - 1)
+            yield from _walk(entry.path, f"{real}/{entry.name}", (*ancestors, real))
         elif entry.is_symlink() and not os.path.exists(entry.path) and _beside_views(folder, entry.name):
             raise NotDownloadedError(f"{entry.path} links to a folder that is missing; restore it or remove the link.")
 
@@ -56,7 +58,7 @@ def find_views(root: Roots, *, ordered: bool = True) -> list[str]:
     for path in [root] if isinstance(root, str | os.PathLike) else root:
         folder = os.path.realpath(os.path.expanduser(path))
         try:
-            views = list(_walk(folder, folder, _DEPTH))
+            views = list(_walk(folder, folder))
         except OSError as error:
             raise WarehouseError(f"{error.filename} cannot be listed: {error.strerror}. Check the path.") from error
         if not views:

@@ -95,7 +95,7 @@ class Video:
         name = f"{digest(os.path.basename(self.path), state)}.h5"
         table = cache.load("packets", name, _load_table)
         if table is None:
-            with suppress(CacheWriteError), cache.building("packets", name) as path:
+            with cache.dispensable(), cache.building("packets", name) as path:
                 table = cache.load("packets", name, _load_table)
                 if table is None:
                     table = scan_video(self.path, self.file.ref, self.file.num_frames)

@@ -63,6 +63,7 @@ class View:
         self.videos: dict[tuple[str, bool], Video] = {}
         self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._checksums: dict[str, Checksum] = {}
+        self.components: dict[str, Component] = {}
         with located(self.folder):
             if check_checksums and self.touch(CHECKSUMS):
                 self._checksums = parse_json(self.content(CHECKSUMS), CHECKSUMS, dict[str, Checksum])
@@ -102,7 +103,8 @@ class View:
 
     def document(self, ref: str) -> dict[str, Any]:
         """A JSON file of the view."""
-        with located(self.folder):
+        owners = (key for key, component in self.components.items() if component.entry.get("data_ref") == ref)
+        with located(self.folder, next(owners, None)):
             return parse_json(self.content(ref), ref, dict)
 
     def rows(self, ref: str, kind: Any = dict) -> list[Any]:

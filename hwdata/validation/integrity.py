@@ -7,19 +7,12 @@ from contextlib import suppress
 
 from hwdata.contract.checksums import CHECKSUMS, MANIFEST, MANIFEST_DIGEST, RESTORE, Checksum, Manifest, manifest_digest
 from hwdata.contract.errors import WarehouseError
-from hwdata.contract.files import open_registered
-from hwdata.contract.limits import MAX_FILE_BYTES, check_limit
+from hwdata.contract.files import open_registered, read_registered
 from hwdata.contract.names import check_ref
 from hwdata.contract.text import parse_json
 from hwdata.validation.log import Log
 
 Listing = dict[str, Checksum]
-
-
-def _read(folder: str, ref: str) -> bytes:
-    with open_registered(f"{folder}/{ref}", ref) as file:
-        check_limit(f"the size of {ref} in bytes", os.fstat(file.fileno()).st_size, MAX_FILE_BYTES)
-        return file.read()
 
 
 def _files(folder: str, below: str = "") -> Iterator[str]:
@@ -54,7 +47,7 @@ def check_view_files(log: Log, listed: Listing | None, scanned: Mapping[str, Che
     listings = [listed] if listed else []
     if os.path.lexists(f"{log.view}/{CHECKSUMS}"):
         with log.attempt("manifest"):
-            listings.append(parse_json(_read(log.view, CHECKSUMS), CHECKSUMS, Listing))
+            listings.append(parse_json(read_registered(log.view, CHECKSUMS), CHECKSUMS, Listing))
     if listings:
         known = {CHECKSUMS}.union(*listings)
         _flag_unlisted(log, [ref for ref in _files(log.view) if ref not in known])
@@ -79,7 +72,7 @@ class ReleaseFiles:
             log.flag("documents", "doc/ has no RAW_TO_SHARED.md to say what was left out of the source, and why.")
         files: Listing | None = None
         with suppress(WarehouseError):
-            files = parse_json(_read(log.view, MANIFEST), MANIFEST, Manifest).files
+            files = parse_json(read_registered(log.view, MANIFEST), MANIFEST, Manifest).files
         for ref, checksum in (files or {}).items():
             parts = ref.split("/", 3)
             if len(parts) == 4 and parts[0] == "data":
@@ -97,10 +90,10 @@ class ReleaseFiles:
     def _check_manifest(self, *, readable: bool) -> None:
         log = self._log
         with log.attempt("manifest"):
-            manifest = _read(log.view, MANIFEST)
+            manifest = read_registered(log.view, MANIFEST)
             if not readable:
                 log.flag("manifest", f"{MANIFEST} is damaged: its files cannot be read. {RESTORE}")
-            if _read(log.view, MANIFEST_DIGEST) != manifest_digest(manifest):
+            if read_registered(log.view, MANIFEST_DIGEST) != manifest_digest(manifest):
                 log.flag("manifest", f"{MANIFEST} does not match {MANIFEST_DIGEST}. {RESTORE}")
         for view in self._views if readable else ():
             if view not in self.listed:

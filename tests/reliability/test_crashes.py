@@ -25,7 +25,7 @@ from tests.reliability.reads import Reader
 pytestmark = needs_linux
 
 _EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "fcntl.flock"}
-_PAGE = 4096
+_PAGE, _WORKING_ROOM = 4096, 2**15
 
 
 def names(folder):
@@ -109,7 +109,8 @@ def job(request, tmp_path_factory, sound):
     assert ended.status == 0, ended.output
     job.learn(folder / "out")
     job.events, sizes = seen.value, list(map(len, s.contents(folder / "out").values()))
-    job.pages, job.largest = sum(-(-size // _PAGE) for size in sizes), max(sizes)
+    job.pages = sum(-(-size // _PAGE) for size in sizes) + _WORKING_ROOM // _PAGE
+    job.largest = max(sizes) + _WORKING_ROOM
     return job
 
 
