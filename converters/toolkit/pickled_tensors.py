@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hwdata.contract.tensor_file import _GLOBALS
+from hwdata.contract.tensor_file import PT_GLOBALS
 from hwdata.contract.unpickle import unpickle
 
 _REBUILD = "torch._utils", "_rebuild_tensor_v2"
@@ -24,11 +24,11 @@ class PickledTensor:
         file = io.BytesIO(self._storage)
         for _ in range(3):
             deque(pickletools.genops(file), 0)
-        _, dtype, _, _, count = unpickle(file.read(), "a tensor", _GLOBALS, tuple)[:5]
+        _, dtype, _, _, count = unpickle(file.read(), "a tensor", PT_GLOBALS, tuple)[:5]
         start = len(self._storage) - count * np.dtype(dtype).itemsize
         if start < 8 or self._storage[start - 8 : start] != count.to_bytes(8, "little"):
             raise ValueError(f"a tensor does not hold the {count} values that it declares")
-        return _GLOBALS[_REBUILD](np.frombuffer(self._storage, dtype, count, start), *self._layout)  # type: ignore[operator]
+        return PT_GLOBALS[_REBUILD](np.frombuffer(self._storage, dtype, count, start), *self._layout)  # type: ignore[operator]
 
 
 #: For `Raw.pickle`: each tensor becomes a `PickledTensor`.

@@ -64,7 +64,7 @@ def _check_pickle(data: bytes, name: str) -> bytes:
     return data
 
 
-_GLOBALS = {
+PT_GLOBALS = {
     ("torch._utils", "_rebuild_tensor_v2"): _rebuild,
     ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
     ("collections", "OrderedDict"): OrderedDict,
@@ -88,7 +88,7 @@ def parse_tensor(data: bytes, name: str) -> np.ndarray:
                     raise WarehouseError(f"{name} holds a tensor on {device}; save `tensor.cpu()` instead.")
                 return np.frombuffer(archive.read(members[f"data/{key}"]), dtype)
 
-            tensor = unpickle(_check_pickle(archive.read(members["data.pkl"]), name), name, _GLOBALS, load_storage)
+            tensor = unpickle(_check_pickle(archive.read(members["data.pkl"]), name), name, PT_GLOBALS, load_storage)
     except WarehouseError:
         raise
     except Exception as error:  # zipfile reports damage through many exception types.
