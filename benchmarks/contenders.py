@@ -109,9 +109,13 @@ class Contest:
             stream.thread_count = 1
             packets = [packet for packet in container.demux(stream) if packet.size]
             out, is_jpeg = np.empty((stream.height, stream.width, 3), np.uint8), stream.codec.name == "mjpeg"
-            began = time.perf_counter()
+            began, reformatter = time.perf_counter(), av.video.reformatter.VideoReformatter()
             for count, packet in enumerate(cycle(packets), 1):
-                simplejpeg.decode_jpeg(packet, buffer=out) if is_jpeg else stream.decode(packet)
+                if is_jpeg:
+                    simplejpeg.decode_jpeg(packet, buffer=out)
+                for frame in () if is_jpeg else stream.decode(packet):
+                    if frame.format.name.startswith("yuv"):  # As for JPEG, the codec's work ends with RGB.
+                        reformatter.reformat(frame, format="rgb24", threads=1)
                 if (elapsed := time.perf_counter() - began) > seconds:
                     return count / elapsed
         raise ValueError("the video has no packets")

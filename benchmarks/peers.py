@@ -6,7 +6,7 @@ A *source* gives one modality's pixels for a sample. `Peer` then does whatever e
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import av
@@ -91,13 +91,14 @@ def torchcodec(seek_mode: str) -> Callable[[Corpus, str], Source]:
 
 
 def decord(corpus: Corpus, _: str) -> Source:
+    """Only the last reader is kept: idle ones keep threads busy, and a cache of them is many times slower."""
     from decord import VideoReader
 
-    videos = _OpenVideos(corpus, "rgb", lambda path: VideoReader(path, num_threads=1))
+    reader = lru_cache(1)(lambda view: VideoReader(str(corpus.views[view] / "observation/rgb.mkv"), num_threads=1))
 
     def read(index: int) -> np.ndarray:
-        reader, frame = videos(index)
-        return reader[frame].asnumpy()
+        view, frame = divmod(index, corpus.recipe.length)
+        return reader(view)[frame].asnumpy()
 
     return read
 
@@ -161,6 +162,7 @@ class Peer(Dataset):
 
     def __init__(self, corpus: Corpus, source: Callable[[Corpus, str], Source], modalities: Sequence[str], task: str):
         self._corpus, self._source, self._modalities, self._task = corpus, source, modalities, task
+        self._opencv_only = source is loose and bool(modalities)
 
     @cached_property
     def _sources(self) -> dict[str, Source]:
@@ -183,7 +185,13 @@ class Peer(Dataset):
             sample["labels"] = crop_labels(self._corpus, index, *window)
         elif self._task == "resize":
             width, height = self._corpus.recipe.size
-            sample["rgb"] = cv2.resize(sample["rgb"], (CROP, CROP * height // width), interpolation=cv2.INTER_AREA)
+            size = CROP * height // width, CROP
+            if self._opencv_only:
+                sample["rgb"] = cv2.resize(sample["rgb"], size[::-1], interpolation=cv2.INTER_AREA)
+            else:  # What torchvision's Resize calls.
+                picture = torch.from_numpy(sample["rgb"])[None].permute(0, 3, 1, 2)
+                resized = torch.nn.functional.interpolate(picture, size, mode="bilinear", antialias=True)
+                sample["rgb"] = resized[0].permute(1, 2, 0)
         if "depth" in sample and sample["depth"].dtype == np.uint16:
             sample["depth"] = _metres(sample["depth"])
         if "masks" in sample:

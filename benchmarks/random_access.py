@@ -22,12 +22,11 @@ import numpy as np
 import torch
 from contenders import OURS, Contest
 from corpus import Corpus
-from timing import batch_rate, evict, isolated, machine
+from timing import batch_rate, evict, isolated, machine, warm
 from workloads import CODEC, WORKLOADS, Workload
 
 _PACKAGES = {"DALI": "nvidia.dali", "WebDataset": "webdataset", "decord": "decord", "torchcodec": "torchcodec"}
-_WARM_UP = 12  # Batches: enough for every loader to have all its buffers.
-_SLOW = ("ffv1", "h264rgb", "h264")
+_WARM_UP = 1.0  # Seconds, in which every loader gets its buffers.
 
 
 def _installed(peer: str) -> bool:
@@ -56,13 +55,10 @@ def _rate(contest: Contest, name: str, seconds: float, seed: int) -> float:
     torch.set_num_threads(1)
     if name == CODEC:
         return contest.codec_rate(seconds)
-    decodes_video = (
-        workload.recipe.kind in _SLOW or "depth" in workload.modalities or name.startswith(("torchcodec", "decord"))
-    )
-    warm_up = 2 if decodes_video and (name != OURS or workload.state != "cached") else _WARM_UP
-    if workload.state == "first":  # The whole epoch counts, with its start.
+    warm_up = 0.2 if workload.state == "cold" else _WARM_UP
+    if workload.state == "first" and name == OURS:  # The whole epoch counts, with its start.
         shutil.rmtree(contest.cache, ignore_errors=True)
-        seconds, warm_up = (np.inf, 0) if name == OURS else (seconds, warm_up)
+        seconds, warm_up = np.inf, 0
     batches = contest.batches(name, contest.order(seed), workload.batch_size, workload.workers)
     if workload.state == "cold":
         evict(contest.corpus.folder)
@@ -85,6 +81,7 @@ def run(workload: Workload, corpus: Corpus, seconds: float, rounds: int) -> dict
     contest = Contest(workload, corpus, _prepare(workload, corpus))
     peers = [peer for peer in workload.peers if _installed(peer)]
     differences, rates = {}, {}
+    warm(corpus.folder)
     for name in [OURS, *peers]:
         try:
             if name not in (OURS, CODEC):
@@ -94,12 +91,13 @@ def run(workload: Workload, corpus: Corpus, seconds: float, rounds: int) -> dict
             if name == OURS:
                 raise
             print(f"  {name} cannot read this: {str(error).strip().splitlines()[-1:]}")
-    if differences.get("loose files, OpenCV") and workload.task != "crop":
+    if differences.get("loose files, OpenCV") and workload.task != "resize":
         raise SystemExit(f"{workload.name}: hwdata's pixels differ from OpenCV's on the source files")
     # Further rounds alternate between hwdata and each contender that decides a ratio.
     rivals = sorted(rates.keys() - {OURS, CODEC}, key=lambda name: -rates[name][0])
     deciding = [name for name in rates if name in (OURS, CODEC, "DALI", "loose files, OpenCV", *rivals[:2])]
     for seed in range(1, rounds):
+        warm(corpus.folder)
         for name in deciding:
             rates[name].append(isolated(_rate, contest, name, seconds, seed))
     medians = {name: statistics.median(values) for name, values in rates.items()}

@@ -66,7 +66,7 @@ def opening_seconds(root: Path, cache: Path, first_batch: bool) -> float:
 
 
 def shuffled_rate(root: Path, cache: Path) -> float:
-    return BATCH * batch_rate(loader(HandWarehouseDataset(root, cache_dir=cache)), seconds=5, warm_up=100)
+    return BATCH * batch_rate(loader(HandWarehouseDataset(root, cache_dir=cache)), seconds=5, warm_up=2)
 
 
 def _worker_usage() -> tuple[float, int]:

@@ -36,18 +36,33 @@ def isolated(function: Callable[..., Result], *arguments: Any) -> Result:
     return result
 
 
-def batch_rate(batches: Iterable[Any], seconds: float, warm_up: int) -> float:
-    """Batches a second after `warm_up` of them, over an even number, since two workers deliver in pairs."""
-    began, counted, elapsed = time.perf_counter(), 0, 0.0
-    for count, _ in enumerate(batches, 1 - warm_up):
+def batch_rate(batches: Iterable[Any], seconds: float, warm_up: float) -> float:
+    """Batches a second over at least `seconds`, after a warm-up of `warm_up` seconds from the first batch.
+
+    Without a warm-up, the wait for the first batch counts too. Two workers deliver in pairs, so pairs are counted.
+    """
+    began, first, skipped, counted, elapsed = time.perf_counter(), None, 0, 0, 0.0
+    for count, _ in enumerate(batches, 1):
         now = time.perf_counter()
-        if count <= 0:
-            began = now
-        elif count % 2 == 0:
-            counted, elapsed = count, now - began
-            if elapsed >= seconds and count >= _LEAST_BATCHES:
-                break
+        first = first or now
+        if count % 2:
+            continue
+        if warm_up and (not skipped or began - first < warm_up):
+            began, skipped = now, count
+            continue
+        counted, elapsed = count - skipped, now - began
+        if elapsed >= seconds and counted >= _LEAST_BATCHES:
+            break
     return counted / elapsed
+
+
+def warm(folder: Path) -> None:
+    """Bring a folder's files into the page cache."""
+    buffer = bytearray(2**22)
+    for path in {path.stat().st_ino: path for path in folder.rglob("*") if path.is_file()}.values():
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def evict(folder: Path) -> None:

@@ -42,17 +42,19 @@ class Canvas(NamedTuple):
         for item in wanted:
             if views[item] >= 0 and not self.resamplers[item].empty:
                 askers[views[item]].append(item)
-        for view, group in sorted(askers.items()):
-            if file := files[view]:
-                group.sort(key=frames.__getitem__)
-                requests = [
-                    Request(frames[i], None, out[i])
-                    if out is not None and self.resamplers[i].copies
-                    else Request(frames[i], self.resamplers[i].region)
-                    for i in group
-                ]
-                for position, pixels in self.catalog.video(view, file).read(requests):
-                    yield group[position], pixels
+        videos = [(self.catalog.video(view, file), askers[view]) for view in sorted(askers) if (file := files[view])]
+        for video, group in videos:
+            group.sort(key=frames.__getitem__)
+            video.announce([frames[i] for i in group])
+        for video, group in videos:
+            requests = [
+                Request(frames[i], None, out[i])
+                if out is not None and self.resamplers[i].copies
+                else Request(frames[i], self.resamplers[i].region)
+                for i in group
+            ]
+            for position, pixels in video.read(requests):
+                yield group[position], pixels
 
 
 def read_rgb(canvas: Canvas, files: Files, gains: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 
 import cv2
 import numpy as np
+import torch
+from torch.nn.functional import interpolate
 
 from hwdata.geometry import project
 from hwdata.training.virtual_camera import VirtualCameras
@@ -41,24 +43,26 @@ class Resampler(ABC):
 
 
 class Resize(Resampler):
-    """A whole frame fitted into the output, with OpenCV's area filter when it shrinks."""
+    """A whole frame fitted into the output, by the antialiased bilinear filter of Pillow and torchvision."""
 
     def __init__(self, size: tuple[int, int], fitted: Region, out_size: tuple[int, int]) -> None:
         x0, y0, x1, y1 = fitted
         self._size, self._window = (x1 - x0, y1 - y0), (slice(y0, y1), slice(x0, x1))
-        self._padded, self._shrinks = self._size != out_size, x1 - x0 < size[0] or y1 - y0 < size[1]
-        self.copies = size == self._size == out_size
+        self._padded, self.copies = self._size != out_size, size == self._size == out_size
 
-    def _resize(self, source: np.ndarray, out: np.ndarray, outside: float, interpolation: int) -> None:
+    def _place(self, resized: np.ndarray, out: np.ndarray, outside: float) -> None:
         if self._padded:
             out.fill(outside)
-        out[self._window] = cv2.resize(source, self._size, interpolation=interpolation)
+        out[self._window] = resized
 
     def smooth(self, source: np.ndarray, out: np.ndarray) -> None:
-        self._resize(source, out, 0, cv2.INTER_AREA if self._shrinks else cv2.INTER_LINEAR)
+        # On channels-last uint8, torch is several times faster than OpenCV's area filter, and aliases less.
+        picture = torch.from_numpy(np.atleast_3d(source))[None].permute(0, 3, 1, 2)
+        resized = interpolate(picture, self._size[::-1], mode="bilinear", antialias=True)
+        self._place(resized[0].permute(1, 2, 0).numpy(), np.atleast_3d(out), 0)
 
     def nearest(self, source: np.ndarray, out: np.ndarray, outside: float) -> None:
-        self._resize(source, out, outside, cv2.INTER_NEAREST_EXACT)
+        self._place(cv2.resize(source, self._size, interpolation=cv2.INTER_NEAREST_EXACT), out, outside)
 
     def inside(self, out: np.ndarray) -> None:
         out.fill(False)
