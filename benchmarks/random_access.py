@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peers
 import torch
 from contenders import OURS, Contest
 from corpus import Corpus
@@ -65,10 +66,16 @@ def _rate(contest: Contest, name: str, seconds: float, seed: int) -> float:
     return workload.batch_size * batch_rate(batches, seconds, warm_up)
 
 
-def _difference(contest: Contest, name: str) -> float:
-    """The largest difference between a peer's values and ours."""
-    positions = np.arange(4) if name == "WebDataset" else contest.order(99)[:4]
-    ours, theirs = (isolated(contest.pixels, who, positions) for who in (OURS, name))
+def _pixels(contest: Contest, name: str, in_order: bool) -> dict[str, np.ndarray]:
+    peers.CACHED_DECODERS = 1  # Four samples need no full cache.
+    return contest.pixels(name, np.arange(4) if in_order else contest.order(99)[:4])
+
+
+def _difference(contest: Contest, name: str, ours: dict[str, np.ndarray]) -> float:
+    """The largest difference between a peer's values and ours. WebDataset cannot be asked for chosen samples."""
+    if name == "WebDataset":
+        ours = isolated(_pixels, contest, OURS, True)
+    theirs = isolated(_pixels, contest, name, name == "WebDataset")
     shared = ours.keys() & theirs.keys()
     return max((float(np.abs(ours[key].astype(np.float64) - theirs[key]).max()) for key in shared), default=0.0)
 
@@ -79,13 +86,13 @@ def _disk_bytes(folder: Path, pattern: str) -> int:
 
 def run(workload: Workload, corpus: Corpus, seconds: float, rounds: int) -> dict[str, Any]:
     contest = Contest(workload, corpus, _prepare(workload, corpus))
-    peers = [peer for peer in workload.peers if _installed(peer)]
     differences, rates = {}, {}
     warm(corpus.folder)
-    for name in [OURS, *peers]:
+    ours = isolated(_pixels, contest, OURS, False)
+    for name in [OURS, *filter(_installed, workload.peers)]:
         try:
             if name not in (OURS, CODEC):
-                differences[name] = _difference(contest, name)
+                differences[name] = _difference(contest, name, ours)
             rates[name] = [isolated(_rate, contest, name, seconds, 0)]
         except (RuntimeError, EOFError) as error:
             if name == OURS:
@@ -93,9 +100,10 @@ def run(workload: Workload, corpus: Corpus, seconds: float, rounds: int) -> dict
             print(f"  {name} cannot read this: {str(error).strip().splitlines()[-1:]}")
     if differences.get("loose files, OpenCV") and workload.task != "resize":
         raise SystemExit(f"{workload.name}: hwdata's pixels differ from OpenCV's on the source files")
-    # Further rounds alternate between hwdata and each contender that decides a ratio.
+    # Further rounds alternate between hwdata, the fastest peer under a DataLoader, DALI and the codec.
     rivals = sorted(rates.keys() - {OURS, CODEC}, key=lambda name: -rates[name][0])
-    deciding = [name for name in rates if name in (OURS, CODEC, "DALI", "loose files, OpenCV", *rivals[:2])]
+    in_a_loader = [name for name in rivals if name != "DALI"]
+    deciding = [name for name in rates if name in (OURS, CODEC, "DALI", *in_a_loader[:1])]
     for seed in range(1, rounds):
         warm(corpus.folder)
         for name in deciding:

@@ -19,7 +19,7 @@ import psutil
 import torch
 from corpus import clone_view, hand_labels
 from footage import choose_reel
-from timing import batch_rate, isolated, machine
+from timing import batch_rate, evict, isolated, machine, warm
 from torch.utils.data import DataLoader, TensorDataset
 
 import hwdata
@@ -66,7 +66,7 @@ def opening_seconds(root: Path, cache: Path, first_batch: bool) -> float:
 
 
 def shuffled_rate(root: Path, cache: Path) -> float:
-    return BATCH * batch_rate(loader(HandWarehouseDataset(root, cache_dir=cache)), seconds=5, warm_up=2)
+    return BATCH * batch_rate(loader(HandWarehouseDataset(root, cache_dir=cache)), seconds=4, warm_up=2)
 
 
 def _worker_usage() -> tuple[float, int]:
@@ -117,9 +117,13 @@ def main() -> None:
             print(f"  catalog: {sum(path.stat().st_size for path in cache.glob('*/catalog/*')) / 1e9:.2f} GB")
             again = statistics.median(isolated(opening_seconds, root, cache, False) for _ in range(3))
             print(f"  opening again: {again:.2f} s", flush=True)
+            warm(cache)
             rates = [[isolated(shuffled_rate, folder, cache) for folder in (root, small)] for _ in range(3)]
             large_rate, small_rate = np.median(rates, axis=0)
             print(f"  shuffled: {large_rate:,.0f}/s, {large_rate / small_rate:.0%} of 64 views' {small_rate:,.0f}/s")
+            evict(cache)
+            print(f"  with the catalog not in memory: {isolated(shuffled_rate, root, cache) / small_rate:.0%}")
+            warm(cache)
             labels = ("camera", "mano", "keypoints")
             for name, modalities, most in (
                 ("60,000 frames", ("rgb", *labels), 60_000),

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchvision.transforms.v2.functional import resize
 
 import hwdata
 from hwdata import HandWarehouseDataset, NotDownloadedError, ReleaseWriter, UnsupportedError, WarehouseError
@@ -317,7 +318,7 @@ def test_invalid_depth_is_filled_or_keeps_its_payload(tmp_path):
 
 def test_size_fits_frames_into_the_middle(full):
     batch, source = whole(full.view(), modalities=("rgb", "keypoints", "camera"), size=(24, 24)), full.sources[FULL]
-    halved = cv2.resize(source["rgb"][0][0], (24, 16), interpolation=cv2.INTER_AREA)
+    halved = resize(torch.from_numpy(source["rgb"][0][0]).permute(2, 0, 1), [16, 24]).permute(1, 2, 0).numpy()
     assert same_bits(batch["rgb"][0], np.pad(halved, ((4, 4), (0, 0), (0, 0))).transpose(2, 0, 1))
     np.testing.assert_allclose(batch["keypoints_uv"][0], (source["keypoints_uv"][0][0] - 0.5) / 2 + [0, 4], atol=1e-4)
     np.testing.assert_allclose(batch["intrinsic"][0, :2, 2], (K[:2, 2] - 0.5) / 2 + [0, 4])

@@ -214,9 +214,11 @@ class CacheFile:
 
     def map(self, checked: Iterable[str]) -> dict[str, np.ndarray]:
         """Every dataset as bytes, memory-mapped. Those not named in `checked` must carry checks of their own."""
-        whole = np.frombuffer(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+        mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        whole = np.frombuffer(mapping, np.uint8)
         datasets = {name: whole[offset : offset + size] for name, (offset, size, _) in self._places.items()}
         whole_length = all(len(datasets[name]) == size for name, (_, size, _) in self._places.items())
         if not whole_length or any(xxh3_64_intdigest(datasets[name].data) != self._places[name][2] for name in checked):
             raise DamagedCacheError
+        mapping.madvise(mmap.MADV_RANDOM)  # Else each record that is not in memory drags in a whole read-ahead window.
         return datasets

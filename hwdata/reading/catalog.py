@@ -31,10 +31,12 @@ class Survey:
         for folder in find_views(root, ordered=False):
             releases[os.path.dirname(os.path.dirname(folder))].append(folder)
         self.parts = [sorted(folders) for folders in releases.values()]
+        tables = [Table(cache, folders, VIEWS) for folders in self.parts]
+        self.states = [table.state for table in tables]
         found = [
             (entry, folders[position], part, position)
             for part, folders in enumerate(self.parts)
-            for position, entry in enumerate(Table(cache, folders, VIEWS).notes)
+            for position, entry in enumerate(tables[part].notes)
         ]
         keys = {name: natural_key(name) for name in {name for entry, *_ in found for name in entry.ids}}
         found.sort(key=lambda item: [keys[name] for name in item[0].ids])
@@ -71,7 +73,7 @@ class Catalog:
     """
 
     def __init__(self, survey: Survey, chosen: list[int]) -> None:
-        self.cache, self._parts = survey.cache, survey.parts
+        self.cache, self._parts, self._states = survey.cache, survey.parts, survey.states
         self.views, self.folders = [survey.views[i] for i in chosen], [survey.folders[i] for i in chosen]
         self._part, self._position = survey.places[chosen].T
         self._tables: dict[str, dict[int, Table]] = {}
@@ -103,7 +105,10 @@ class Catalog:
         # A view whose frame count is unproven is not among the chosen, and must not size its neighbours' tables.
         unproven = {part: table.failures for part, table in self._tables.get(FRAMES.name, {}).items()}
         parts = np.unique(self._part).tolist()
-        tables = {part: Table(self.cache, self._parts[part], group, unproven.get(part, ())) for part in parts}
+        tables = {
+            part: Table(self.cache, self._parts[part], group, unproven.get(part, ()), self._states[part])
+            for part in parts
+        }
         first_rows, spec, failures = np.zeros(len(self.views), np.int64), dict(group.records), []
         for part, table in tables.items():
             views = np.flatnonzero(self._part == part)

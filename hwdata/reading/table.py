@@ -109,15 +109,19 @@ def _same_file(one: Signature | None, other: Signature | None) -> bool:
 class Table:
     """Opening builds the file if it is absent, damaged, or older than any file that it was made from.
 
-    The views at the positions `skipped` are not read, and get no rows.
+    The views at the positions `skipped` are not read, and get no rows. `opened` is the state of a table that has just
+    looked at the files which every opening of a view reads, so that this one need not look at them again.
 
     Attributes:
         lengths, notes, failures: For each view, by position.
         spec: The record columns that some view has.
     """
 
-    def __init__(self, cache: Cache, folders: Sequence[str], group: Group, skipped: Collection[int] = ()) -> None:
+    def __init__(
+        self, cache: Cache, folders: Sequence[str], group: Group, skipped: Collection[int] = (), opened: str = ""
+    ) -> None:
         self._cache, self._folders, self._group, self._skipped = cache, folders, group, set(skipped)
+        self._opened = opened
         # Another version may read the same files otherwise, or support what this one refuses.
         self._name = f"{digest(os.fsencode(os.pathsep.join(folders)), group.name, sorted(skipped), __version__)}.h5"
         self._mapped: dict[str, np.ndarray] | None = None
@@ -133,7 +137,7 @@ class Table:
     def _state(self, header: _Header) -> str:
         refs = header.refs
         views = zip(self._folders, header.refs_of_view, strict=True)
-        return digest([[signature(f"{folder}/{ref}") for ref in refs[which]] for folder, which in views])
+        return digest(self._opened, [[signature(f"{folder}/{ref}") for ref in refs[which]] for folder, which in views])
 
     def _open(self, usable: Callable[[_Header], bool], damaged: Signature | None = None) -> _Header:
         def load(file: CacheFile) -> _Header:
@@ -179,6 +183,8 @@ class Table:
 
     def _view_columns(self, folder: str) -> tuple[Columns | Failure, int, dict[str, Any]]:
         view = View(folder, self._cache)
+        if self._opened:
+            view.touched.clear()
         try:
             return self._group.build(view), len(view), view.touched
         except errors.WarehouseError as error:
@@ -213,7 +219,7 @@ class Table:
                     header.spec.setdefault(name, group.records[name])
                     widen(header.spec, name, array.dtype, array.shape[1:])
                     spool.write(array.tobytes())
-            header.state, header.refs = digest(signatures), list(map(list, refs))
+            header.state, header.refs = digest(self._opened, signatures), list(map(list, refs))
             header.notes = msgspec.Raw(msgspec.msgpack.encode(notes))
             record = _record_dtype(header.spec)
             spool.seek(0)

@@ -132,7 +132,7 @@ class Video:
             yield from (pixels for _, pixels in self._decode([Request(i) for i in remaining[start : start + 1024]]))
 
     def announce(self, frames: Iterable[int]) -> None:
-        """Have the system start fetching these JPEGs, so that a batch waits for a slow disk once, not for each frame."""
+        """Have the system start fetching these JPEGs, so that a batch waits for a slow disk only once."""
         if self.file.profile == MJPEG_COPY and hasattr(os, "posix_fadvise") and (table := self.table).intra:
             try:
                 descriptor = os.open(self.path, os.O_RDONLY)
