@@ -17,7 +17,7 @@ from hwdata.reading.view import View
 from hwdata.validation.rules import RULES
 from hwdata.validation.run import count_frames
 from hwdata.validation.view import require_conformance
-from hwdata.writing.release import seal
+from hwdata.writing.seal import seal
 from tests.full_view import FULL, IMAGES, POLYGON, FullRelease, H, K, T, W, write_full_release
 from tests.test_validation_rules import (
     DELETE,
@@ -130,7 +130,8 @@ class TestReport:
 
     def test_every_rule_is_documented(self):
         page = (Path(__file__).parent.parent / "docs/validation.md").read_text()
-        assert [rule for rule in RULES if f"`{rule}`" not in page] == []
+        rows = [f"| `{name}` | {rule.section} | {rule.summary} |" for name, rule in RULES.items()]
+        assert [row for row in rows if row not in page] == []
 
 
 class TestCommand:

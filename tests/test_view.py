@@ -124,6 +124,11 @@ class TestFaults:
         with pytest.raises(error, match=f"view {folder}, component .*{message}"):
             view.read("rgb")
 
+    def test_a_quoted_false_does_not_make_a_component_available(self, folder):
+        set_fields(folder, "hands", available="false")
+        with pytest.raises(WarehouseError, match="component hands: available is the text 'false'"):
+            open_view(folder)
+
     def test_versions(self, folder):
         edit_meta(folder, lambda meta: meta.update(schema_version="hand-warehouse/1.7", later="kept"))
         assert open_view(folder).meta["later"] == "kept"

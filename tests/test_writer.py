@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 import torch
 
-from hwdata import ReleaseWriter, UnsupportedError, WarehouseError, open_view
+from hwdata import ReleaseWriter, UnsupportedError, WarehouseError, open_view, validate
 from hwdata.reading.discovery import find_views
 from hwdata.video import encoder
-from hwdata.writing.release import seal
+from hwdata.writing.lossless import jpeg_sample
+from hwdata.writing.seal import seal
 from tests import videos
 from tests.videos import FFV1, H264, MJPEG, jpeg, same_bits, stamped
 
@@ -138,6 +139,14 @@ class TestValues:
         assert valid.tolist() == [[False, True], [True, False]] * 2
         assert values[~valid].isnan().all() and same_bits(values[valid], MANO[valid])
 
+    def test_labels_that_fail_the_numerical_checks_are_reported(self, tmp_path):
+        given = MANO.copy()
+        given[0, 0, 3], given[1, 1], given[2, 0], given[3, 1, 0] = np.nan, np.inf, np.nan, np.inf
+        write(tmp_path, rgb=JPEGS, mano=given, mano_valid=[None] * 3 + [[True, False]])
+        report = json.loads((tmp_path / "d/r/doc/verification/s/c.json").read_text())
+        assert report["failed_numerical_checks"] == {"mano": 2}
+        assert "stored as invalid: 2 of `mano`." in (tmp_path / "d/r/doc/VERIFICATION.md").read_text()
+
     def test_intrinsic_and_distortion_share_one_validity(self, tmp_path):
         k = np.float32([0.1, 0, 0, 0])
         options = {"camera_model": "opencv_fisheye4"}
@@ -234,6 +243,17 @@ class TestPublishing:
         with pytest.raises(WarehouseError, match=message), ReleaseWriter(tmp_path, "d") as r, r.view("s", "c") as view:
             fill(view)
         assert not list(tmp_path.iterdir())
+
+    def test_a_damaged_jpeg_outside_the_sample_is_found_by_validate_and_never_served(self, tmp_path):
+        frame, jpegs = min(set(range(40)) - set(jpeg_sample(40))), JPEGS * 10
+        jpegs[frame] = JPEGS[0][:-300] + b"\xff\xd9"
+        with ReleaseWriter(tmp_path, "d") as release:
+            add_view(release, "compared in full")
+            with release.view("sampled", "c") as view:
+                view.write("rgb", jpegs)
+        assert [(breach.rule, breach.frames) for breach in validate(tmp_path).breaches] == [("video", [frame])]
+        with pytest.raises(WarehouseError, match=f"frame {frame}: the JPEG is damaged"):
+            open_view(release.path / "data/sampled/c").read("rgb")
 
     def test_a_huge_image_fails(self, tmp_path):
         with pytest.raises(UnsupportedError, match="longer side is 16,385"):

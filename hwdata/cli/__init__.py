@@ -4,12 +4,8 @@ import sys
 
 import typer
 
-from hwdata.cli import inspect, prepare
-from hwdata.cli.convert import CONTEXT, convert, source_list
-from hwdata.cli.demo import demo
-from hwdata.cli.show import show
+from hwdata.cli import convert, demo, info, prepare, seal, show, validate
 from hwdata.cli.terminal import complain
-from hwdata.cli.validate import validate
 from hwdata.contract.errors import WarehouseError
 
 app = typer.Typer(
@@ -19,14 +15,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo)
-app.command(context_settings=CONTEXT, epilog=source_list(), no_args_is_help=True)(convert)
-app.command()(validate)
-app.command()(show)
-
-
-for _command in (inspect.info, prepare.index, prepare.cache, inspect.seal):
-    app.command()(_command)
+app.command()(demo.demo)
+app.command(context_settings=convert.CONTEXT, epilog=convert.source_list(), no_args_is_help=True)(convert.convert)
+app.command()(validate.validate)
+app.command()(show.show)
+app.command()(info.info)
+app.command()(prepare.index)
+app.command()(prepare.cache)
+app.command()(seal.seal)
 
 
 def main() -> None:

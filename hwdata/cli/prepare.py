@@ -1,6 +1,5 @@
 """`hwdata index` and `hwdata cache`."""
 
-import os
 import shutil
 import warnings
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hwdata.cli.inspect import Root
+from hwdata.cli.arguments import Jobs, Root
 from hwdata.cli.terminal import complain, describe_bytes, progress, say
 from hwdata.contract.errors import WarehouseError
 
@@ -17,9 +16,6 @@ if TYPE_CHECKING:
     from hwdata.reading.cache import Cache
 
 CacheDir = Annotated[Path | None, typer.Option(help="The cache folder; else $HWDATA_CACHE, else the user's.")]
-Jobs = Annotated[int, typer.Option(min=1, help="How many videos to work on at once.")]
-
-_CORES = os.cpu_count() or 1
 
 
 def _finish(failures: Iterable[WarehouseError]) -> None:
@@ -41,7 +37,7 @@ def _writable_cache(folder: Path | None) -> "Cache":
     return cache
 
 
-def index(root: Root, cache_dir: CacheDir = None, jobs: Jobs = _CORES) -> None:
+def index(root: Root, cache_dir: CacheDir = None, jobs: Jobs = None) -> None:
     """Build the catalog, packet tables and JPEG checkpoints now, instead of during the first epoch."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -49,9 +45,9 @@ def index(root: Root, cache_dir: CacheDir = None, jobs: Jobs = _CORES) -> None:
     from hwdata.reading.boxes import BOXES
     from hwdata.reading.catalog import Catalog, Survey
     from hwdata.reading.entities import ENTITY_MODALITIES, entity_group
-    from hwdata.reading.preparation import index_videos
+    from hwdata.reading.preparation import count_cores, index_videos
 
-    cache, failures = _writable_cache(cache_dir), []
+    cache, failures, jobs = _writable_cache(cache_dir), [], jobs or count_cores()
     survey = Survey(root, cache)
     catalog = Catalog(survey, list(range(len(survey.views))))
     groups = [*columns.LABEL_GROUPS, BOXES, entity_group(ENTITY_MODALITIES)]
@@ -77,14 +73,14 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete ROOT's copies, or the whole cache.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only tell the size.")] = False,
     cache_dir: CacheDir = None,
-    jobs: Jobs = _CORES,
+    jobs: Jobs = None,
 ) -> None:
     """Keep a disposable, bit-exact copy of slow videos that datasets then use by themselves.
 
     It can be interrupted; running it again goes on with the videos that are left.
     """
     from hwdata.reading.discovery import find_views
-    from hwdata.reading.preparation import VIDEO_ROLES, build_tiles, estimate_tile_bytes, plan_tiles
+    from hwdata.reading.preparation import VIDEO_ROLES, build_tiles, count_cores, estimate_tile_bytes, plan_tiles
 
     wanted = dict.fromkeys(word.strip().lower() for word in modalities.split(","))
     if wanted.keys() - VIDEO_ROLES.keys():
@@ -107,7 +103,7 @@ def cache(
         if size > free:
             raise WarehouseError("that is not enough room; cache fewer modalities or sequences, or pass --cache-dir.")
         with progress("Caching", frames, "frames") as advance:
-            failed = build_tiles(pending, jobs, advance)
+            failed = build_tiles(pending, jobs or count_cores(), advance)
         say(f"Cached {len(pending) - len(failed):,} videos.")
         failures += failed
     _finish(failures)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hwdata.cli.inspect import Root
+from hwdata.cli.arguments import Root
 from hwdata.cli.terminal import progress, say
 
 _LAYERS = "Any of keypoints, mano, objects, contact, masks, depth; or none. By default, all that are there."

@@ -3,11 +3,12 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LOG_SECONDS = 5.0
+_MOST_LISTED = 10
 
 
 def _plain(message: object) -> str:
@@ -17,6 +18,11 @@ def _plain(message: object) -> str:
 def say(message: object = "") -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(_plain(message).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def say_list(heading: str, items: Sequence[str], indent: str) -> None:
+    """The heading, which should count the items, and the first few of them."""
+    say(f"\n{indent}".join([heading, *items[:_MOST_LISTED]]))
 
 
 def complain(message: object) -> None:

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
+from hwdata.cli.arguments import ROOT_HELP, AsJson, Jobs
 from hwdata.cli.terminal import progress, say
 
 
 def validate(
-    root: Annotated[Path, typer.Argument(help="A warehouse, dataset, release, sequence or view folder.", exists=True)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Threads to use; by default, one for each core.")] = None,
+    root: Annotated[Path, typer.Argument(help=ROOT_HELP, exists=True)],
+    as_json: AsJson = False,
+    jobs: Jobs = None,
     decode: Annotated[bool, typer.Option(help="Decode every frame and check its pixels.")] = True,
 ) -> None:
     """Check data against the contract and its checksums. Exits with 1 on a breach."""
@@ -19,7 +20,7 @@ def validate(
 
     from hwdata.validation import run
 
-    with progress("validating", run.count_frames(root), "frames") as advance:
+    with progress("Validating", run.count_frames(root), "frames") as advance:
         report = run.validate(root, jobs=jobs, decode=decode, progress=advance)
     say(json.dumps(report.to_dict(), indent=2) if as_json else report)
     raise typer.Exit(0 if report.ok else 1)

@@ -11,10 +11,12 @@ import msgspec
 from hwdata.contract.errors import UnsupportedError, WarehouseError
 from hwdata.contract.limits import MAX_FRAMES, check_image_size, check_limit
 from hwdata.contract.names import check_ref
-from hwdata.contract.registry import SCHEMA_VERSION, SCHEMAS, VOCABULARY, Schema
+from hwdata.contract.registry import CAMERAS, MODELS, SCHEMA_VERSION, SCHEMAS, VOCABULARY, Schema
+from hwdata.contract.spellings import respelled
 from hwdata.contract.text import convert
 
 METAINFO = "metainfo.json"
+FRAMES = "camera/frames.jsonl"
 OBJECTS = "annotation/object"
 
 _Positive = Annotated[int, msgspec.Meta(gt=0)]
@@ -26,13 +28,14 @@ _FAMILIES = {"rgb": "rgb", "depth": "depth", "camera": "intrinsic", "mano": "man
 
 class Sampling(msgspec.Struct):
     type: str
-    frames_ref: str = "camera/frames.jsonl"
+    frames_ref: str = FRAMES
     source_fps: float | None = None
 
 
 class Camera(msgspec.Struct):
     model: str
     image_size: tuple[_Positive, _Positive]
+    schema_id: Any = None
 
 
 class Metainfo(msgspec.Struct):
@@ -55,30 +58,44 @@ def check_word(value: object, vocabulary: str) -> str:
     return value
 
 
+def is_readable_version(version: object) -> bool:
+    return isinstance(version, str) and re.fullmatch(r"hand-warehouse/1\.\d+", version) is not None
+
+
+def aliased_model(model: object, schema_id: object) -> str | None:
+    """Our name for a camera model that has a registered schema id under a name of the writer's own (§4.3)."""
+    is_alias = isinstance(model, str) and model not in CAMERAS and isinstance(schema_id, str)
+    return MODELS.get(str(schema_id)) if is_alias else None
+
+
 def parse_metainfo(document: dict[str, Any]) -> Metainfo:
-    version = document.get("schema_version")
-    if not isinstance(version, str) or not re.fullmatch(r"hand-warehouse/1\.\d+", version):
+    if not is_readable_version(version := document.get("schema_version")):
         raise UnsupportedError(f"schema_version is {version!r}; this hwdata reads {SCHEMA_VERSION} and any later 1.x.")
     info: Metainfo = convert(document, METAINFO, Metainfo)
     check_limit("num_frames", info.num_frames, MAX_FRAMES)
     check_image_size(*info.camera.image_size)
+    for key, entry in info.components.items():
+        if isinstance(word := entry.get("available"), str):  # Even "false" would count as true.
+            raise WarehouseError(f"available is the text {word!r}; write true or false, unquoted.", component=key)
+    info.camera.model = aliased_model(info.camera.model, info.camera.schema_id) or info.camera.model
     return info
 
 
 @dataclass(frozen=True)
 class Component:
-    """One available entry of `components`: its `key` and its `entry`, exactly as written."""
+    """One entry of `components`: its `key`, and its fields exactly as they are `written`."""
 
     key: str
-    entry: dict[str, Any]
+    written: dict[str, Any]
+
+    @cached_property
+    def entry(self) -> dict[str, Any]:
+        """Its fields, under our names where the contract gives none."""
+        return respelled(self.written)
 
     @cached_property
     def schema_id(self) -> str:
-        schema_id = str(self.entry.get("schema_id"))
-        # The contract names no id for a part's pose, so some writers file it under the articulation's.
-        if schema_id == "object/articulated/v1" and str(self.entry.get("data_ref")).endswith(".pt"):
-            return "object/rigid/v1"
-        return schema_id
+        return str(self.entry.get("schema_id"))
 
     @property
     def supported(self) -> bool:
@@ -110,10 +127,8 @@ class Component:
 
     @property
     def instances_ref(self) -> str:
-        """The label table of a segmentation: declared, or `instances.jsonl` beside the data."""
-        if "instances_ref" in self.entry:
-            return self.ref("instances_ref")
-        return posixpath.join(posixpath.dirname(self.ref()), "instances.jsonl")
+        """The label table of a label map or of polygons."""
+        return self.ref("instances_ref")
 
     def ref(self, field: str = "data_ref") -> str:
         return check_ref(self.entry.get(field), f"{field} of {self.key}")

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 SCHEMA_PATH = Path(__file__).parent.parent / "schema.json"
+RELEASE_SCHEMA = "doc/schema.json"  # A release's own copy, from its folder.
 
 # A number is a fixed length; a letter is one that the view (T, H, W) or the file (J, K, V) sets.
 Shape = tuple[int | str, ...]
@@ -59,6 +60,7 @@ SCHEMA_VERSION = _registry.schema_version
 SCHEMAS = _registry.components
 PROFILES = _registry.storage_profiles
 CAMERAS = _registry.camera_models
+MODELS = {model.schema_id: name for name, model in CAMERAS.items()}  # A camera model's name, by its schema id.
 KEYPOINT_SCHEMAS = _registry.keypoint_schemas
 VOCABULARY = _registry.vocabulary
 
@@ -70,6 +72,7 @@ UINT16_FFV1 = "mkv/uint16_ffv1/v1"
 LABELS = "segment/uint16_labels/v1"
 POLYGONS = "segment/instance_polygons/v1"
 INTENSITY = "segment/foreground_intensity/v1"
+JOINT_UNITS = {"revolute": "rad", "prismatic": "m"}  # A fixed joint has none.
 UNASSIGNED, IGNORE = 0, 65535
 BACKGROUND = "background"  # The `category_id` that marks a label as true background.
 

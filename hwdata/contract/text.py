@@ -15,7 +15,9 @@ def parse_json(data: bytes, name: object, kind: Any = Any) -> Any:
     except msgspec.ValidationError as error:
         raise WarehouseError(f"{name}: {error}; correct or restore the file.") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise WarehouseError(f"{name} is not valid UTF-8 JSON ({error}); correct or restore the file.") from error
+        raise WarehouseError(
+            f"{name} is not valid UTF-8 JSON ({error}); correct or restore the file. JSON has no NaN and no comments."
+        ) from error
     except RecursionError as error:
         raise WarehouseError(f"{name} is nested too deeply; correct or restore the file.") from error
 
@@ -26,7 +28,7 @@ def parse_jsonl(data: bytes, name: object, kind: Any = dict) -> list[Any]:
     try:
         return msgspec.json.Decoder(kind).decode_lines(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        lines = [(number, line) for number, line in enumerate(data.split(b"\n"), 1) if line.strip()]
+        lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
         rows = []
         for frame, (number, line) in enumerate(lines):  # Again, slowly, to name the line.
             with located(frame=frame):

@@ -112,7 +112,7 @@ class Track:
         if (object_id, part) not in self._meshes:
             ref, self._meshes[object_id, part] = self.view.mesh_ref(object_id, part), None
             try:
-                self._meshes[object_id, part] = self.view.mesh(ref) if ref else None
+                self._meshes[object_id, part] = self.view.mesh(ref) if ref and self.view.mesh_is_valid(ref) else None
             except NotDownloadedError:
                 if self.request.strict:
                     raise

@@ -1,4 +1,4 @@
-"""A component's `.pt` files, checked against the registry."""
+"""A component's `.pt` files, checked against the registry, and what makes a value usable."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +8,28 @@ import numpy as np
 from hwdata.contract.errors import NotProvidedError, WarehouseError
 from hwdata.contract.metainfo import Component, check_word
 from hwdata.contract.names import check_ref
-from hwdata.contract.registry import CAMERAS, Shape
+from hwdata.contract.registry import CAMERAS, MODELS, Shape
+from hwdata.contract.spellings import is_whole_hand
 from hwdata.contract.tensor_file import parse_tensor
 
 Read = Callable[[str], bytes]
 
+# The contract asks for these roles' validity without fixing its shape (§5.4.5): it may also be this, besides ours.
+OTHER_VALID_SHAPES: dict[str | None, Shape] = {"keypoints": ("T",), "template_keypoints": (), "vertex_part_ids": ("V",)}
 
-def is_whole_hand(attribute: dict[str, Any]) -> bool:
-    return attribute.get("meaning") == "whole_hand"
+
+def is_depth(values: np.ndarray) -> np.ndarray:
+    """Where a depth is positive and finite, which is what its validity video holds (§3.2.2)."""
+    return (values > 0) & (values < np.inf)
 
 
-def _load(read: Read, ref: str, dtype: str, shape: Shape, lengths: dict[str, int]) -> np.ndarray:
+def is_finite(values: np.ndarray, valid_ndim: int) -> np.ndarray:
+    """For each entry along the first `valid_ndim` axes, whether all of it is finite."""
+    return np.asarray(np.isfinite(values).all(axis=tuple(range(valid_ndim, values.ndim))))
+
+
+def _checked(array: np.ndarray, ref: str, dtype: str, shape: Shape, lengths: dict[str, int]) -> np.ndarray:
     """`lengths` binds each letter of a shape to the first length seen for it."""
-    array = parse_tensor(read(ref), ref)
     expected = [lengths.get(axis, axis) if isinstance(axis, str) else axis for axis in shape]
     fits = array.ndim == len(shape) and all(
         isinstance(e, str) or e == n for e, n in zip(expected, array.shape, strict=True)
@@ -36,10 +45,15 @@ def _load(read: Read, ref: str, dtype: str, shape: Shape, lengths: dict[str, int
     return array
 
 
-def _validity(read: Read, entry: dict[str, Any], shape: Shape, lengths: dict[str, int], static: bool) -> np.ndarray:
+def _validity(
+    read: Read, entry: dict[str, Any], shape: Shape, other_shape: Shape | None, lengths: dict[str, int], static: bool
+) -> np.ndarray:
     if entry.get("valid_ref") is not None:
-        valid = _load(read, check_ref(entry["valid_ref"], "valid_ref"), "bool", shape, lengths)
-        return np.asarray(valid.view(np.uint8) != 0)
+        ref = check_ref(entry["valid_ref"], "valid_ref")
+        stored = parse_tensor(read(ref), ref)
+        expected = other_shape if other_shape is not None and stored.ndim == len(other_shape) else shape
+        valid = np.asarray(_checked(stored, ref, "bool", expected, lengths).view(np.uint8) != 0)
+        return valid if valid.ndim >= len(shape) else valid[..., None].repeat(lengths.get(str(shape[-1]), 1), -1)
     declared = entry.get("valid", True if static else None)
     if not isinstance(declared, bool):
         raise WarehouseError("it declares neither valid_ref nor valid, so nothing says which values can be used.")
@@ -52,9 +66,13 @@ def read_stored(
     """Values and validity as the files hold them, with shapes and dtypes checked. `attribute` may be `valid`."""
     schema, entry, lengths = component.schema, component.entry, {"T": num_frames}
     dtype, shape, valid_shape = schema.dtype, schema.shape, schema.valid_shape or ()
-    distortion = next((model.distortion for model in CAMERAS.values() if model.schema_id == component.schema_id), ())
+    distortion = CAMERAS[MODELS.get(component.schema_id, "unknown")].distortion
+    other_shape = OTHER_VALID_SHAPES.get(schema.name)
     if attribute == "valid" and not schema.valid_profile:
-        valid = _validity(read, entry, valid_shape, lengths, static=not valid_shape)
+        if other_shape is None:
+            valid = _validity(read, entry, valid_shape, None, lengths, static=not valid_shape)
+        else:  # Only the values say how many points there are.
+            valid = read_stored(component, None, num_frames, read)[1]
         return valid, valid
     if attribute is None:
         ref = component.ref()
@@ -69,8 +87,8 @@ def read_stored(
         raise NotProvidedError(
             f"not provided; the component's attributes are: {', '.join(component.attributes) or 'none'}."
         )
-    values = _load(read, ref, dtype, shape, lengths)
-    return values, _validity(read, entry, valid_shape, lengths, static="T" not in shape)
+    values = _checked(parse_tensor(read(ref), ref), ref, dtype, shape, lengths)
+    return values, _validity(read, entry, valid_shape, other_shape, lengths, static="T" not in shape)
 
 
 def read_array(
@@ -81,7 +99,7 @@ def read_array(
     if values.dtype.kind == "f":
         values = values.astype(np.float32, copy=False)
         values[~valid] = np.nan
-        broken = valid & ~np.isfinite(values).all(axis=tuple(range(valid.ndim, values.ndim)))
+        broken = valid & ~is_finite(values, valid.ndim)
         if broken.any():
             frame = int(np.argwhere(broken)[0, 0]) if attribute or "T" in component.schema.shape else None
             raise WarehouseError("a value marked valid is not finite; correct it or mark it invalid.", frame=frame)

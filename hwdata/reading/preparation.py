@@ -1,5 +1,6 @@
 """Filling the cache ahead of training: indexes, and tiled copies of slow videos."""
 
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -20,6 +21,11 @@ class Plan(NamedTuple):
     cached: list[Video]
     pending: list[Video]
     failures: list[WarehouseError]
+
+
+def count_cores() -> int:
+    """Those that this process may use, which under a job scheduler are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _video_of(folder: str, modality: str, cache: Cache) -> Video | None:

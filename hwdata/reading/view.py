@@ -18,7 +18,7 @@ from hwdata.contract.names import check_ref, natural_key
 from hwdata.contract.registry import DEPTH_BITS, LABELS, POLYGONS
 from hwdata.contract.text import convert, parse_json, parse_jsonl
 from hwdata.contract.wavefront import Mesh, parse_obj
-from hwdata.reading.arrays import read_array
+from hwdata.reading.arrays import is_depth, read_array
 from hwdata.reading.cache import Cache
 from hwdata.reading.video import Request, Video, VideoFile
 from hwdata.video.ffv1 import Region
@@ -266,7 +266,7 @@ class View:
         for _ in video.read([Request(frame, region, out) for frame, out in zip(indices, values, strict=True)]):
             pass
         if video.file.profile == DEPTH_BITS:
-            return values, (values > 0) & (values < np.inf)  # What the validity video holds, by §3.2.2.
+            return values, is_depth(values)
         return values, self.array(f"{component.key}.valid")[1][indices]
 
     def records(self, name: str) -> list[dict[str, Any]]:
@@ -288,8 +288,15 @@ class View:
             holders = [entry for entry in convert(parts, "parts", list[dict]) if str(entry.get("part_id")) == part]
         return next((check_ref(holder["mesh_ref"], "mesh_ref") for holder in holders if holder.get("mesh_ref")), None)
 
+    def mesh_is_valid(self, ref: str) -> bool:
+        """False if a component registers the mesh at `ref`, and declares it invalid."""
+        meshes = (component for component in self.components.values() if component.role == "mesh")
+        return all(self.array(f"{mesh.key}.valid")[1] for mesh in meshes if mesh.entry.get("data_ref") == ref)
+
     def mesh(self, name: str) -> Mesh:
-        """A mesh, in metres, by its component's key or by a `mesh_ref`."""
+        """A mesh, in metres, by its component's key or by a `mesh_ref`. One that is declared invalid is refused."""
         ref = self.components[name].ref() if name in self.components else name
         with located(self.folder, name):
+            if not self.mesh_is_valid(ref):
+                raise WarehouseError("the mesh is declared invalid, so it cannot be used; skip this object.")
             return parse_obj(self.content(ref), ref)

@@ -3,11 +3,10 @@
 import numpy as np
 
 from hwdata.contract.metainfo import Component
-from hwdata.contract.registry import CAMERAS
+from hwdata.contract.registry import CAMERAS, MODELS
+from hwdata.reading.arrays import is_finite
 from hwdata.validation.inspection import Inspection, Stored
 from hwdata.validation.log import Log
-
-MODELS = {model.schema_id: name for name, model in CAMERAS.items()}
 
 # Published rotations are off by up to 1e-3 in each element, which moves R^T R by up to 2 * sqrt(3) times as much.
 _ORTHOGONALITY = 4e-3
@@ -17,7 +16,7 @@ _LAST_ROW = 1e-5
 def usable(stored: Stored) -> np.ndarray:
     """Where the values are both marked valid and finite."""
     values, valid = stored
-    return valid & np.isfinite(values).all(axis=tuple(range(valid.ndim, values.ndim)))
+    return valid & is_finite(values, valid.ndim)
 
 
 def check_intrinsic(inspection: Inspection, component: Component, log: Log) -> None:

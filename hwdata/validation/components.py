@@ -6,6 +6,8 @@ import numpy as np
 
 from hwdata.contract.metainfo import Component
 from hwdata.contract.registry import CAMERAS, SCHEMAS
+from hwdata.contract.spellings import is_whole_hand
+from hwdata.reading.arrays import OTHER_VALID_SHAPES
 from hwdata.validation.inspection import Inspection, Stored
 from hwdata.validation.kinds import BOOLEAN, INTEGER, OBJECT, STATEMENT, TEXT, WORDS, Kind, list_of, mentioned, one_of
 from hwdata.validation.log import Log, shown
@@ -14,7 +16,6 @@ from hwdata.validation.opening import fields_of
 
 _REPEATABLE = {"mesh", "vertex_part_ids", "vertex_region", "vertex_distance"}
 _NOT_ANNOTATIONS = {"rgb", "depth", "intrinsic", "extrinsic"}
-_UNITS = {"m": one_of(("m", "meter", "meters", "metre", "metres")), "pixel": one_of(("pixel", "pixels", "px"))}
 _DISTORTED = {model.schema_id for model in CAMERAS.values() if model.distortion}
 _EXCLUDED = "local_excluded_frame_indices"
 
@@ -31,15 +32,14 @@ def admit_components(inspection: Inspection) -> None:
         if not entry.get("available"):
             if not entry.get("reason"):
                 log.flag("undeclared", 'it is not provided, and gives no reason; is "available": true missing?')
-        elif inspection.registered(log, "schema-id", entry, "schema_id", list(SCHEMAS)):
-            with log.attempt("component"):
-                component = inspection.view.components[key]
-                rivals = inspection.admit(component)
-                if rivals[1:] and component.role not in _REPEATABLE:
-                    message = f"{rivals[0].key} is the {component.role} already; keep one of the two."
-                    log.flag("duplicate", message, section=component.schema.section)
-        else:
-            inspection.present(log, entry.get("data_ref"), "data_ref")
+            continue
+        with log.attempt("component"):
+            component = inspection.view.components[key]
+            if not inspection.registered(log, "schema-id", component.entry, "schema_id", list(SCHEMAS)):
+                inspection.present(log, entry.get("data_ref"), "data_ref")
+            elif (rivals := inspection.admit(component))[1:] and component.role not in _REPEATABLE:
+                message = f"{rivals[0].key} is the {component.role} already; keep one of the two."
+                log.flag("duplicate", message, section=component.schema.section)
 
 
 def check_component(inspection: Inspection, component: Component, log: Log) -> None:
@@ -49,14 +49,15 @@ def check_component(inspection: Inspection, component: Component, log: Log) -> N
     inspection.present(log, entry.get("data_ref"), "data_ref")
     if schema.shape:
         log.need("component", entry, "axes", list_of(TEXT, len(schema.shape)))
-    if schema.unit in _UNITS:
-        log.allow("component", entry, "unit", _UNITS[schema.unit])
+    if schema.unit in ("m", "pixel"):
+        log.allow("component", entry, "unit", one_of([schema.unit]))
     per_frame = "T" in (schema.valid_shape or ())
     if per_frame or entry.get("valid_ref") is not None:
         inspection.present(log, entry.get("valid_ref"), "valid_ref")
     if per_frame:
         check = log.allow if schema.form == "records" else log.need
-        check("component", entry, "valid_axes", list_of(TEXT, len(schema.valid_shape or ())))
+        count = None if component.role in OTHER_VALID_SHAPES else len(schema.valid_shape or ())
+        check("component", entry, "valid_axes", list_of(TEXT, count))
     if schema.form == "tensor":
         _check_floats(log, "", inspection.array(component), per_frame)
     if component.schema_id in _DISTORTED:
@@ -64,7 +65,7 @@ def check_component(inspection: Inspection, component: Component, log: Log) -> N
     valid = None if schema.valid_profile or schema.valid_shape is None else inspection.validity(component)
     if per_frame and component.role not in _NOT_ANNOTATIONS:
         _check_policy(log, entry, valid, len(inspection.view))
-    attributes = log.allow("visibility", entry, "attributes", OBJECT) or {}
+    attributes = log.allow("visibility", component.written, "attributes", OBJECT) or {}
     if all([log.need("visibility", attributes, name, OBJECT, "attributes.") is not None for name in attributes]):  # noqa: C419
         for name in attributes:
             _check_visibility(inspection, component, log, name)
@@ -145,7 +146,7 @@ def check_single_visibility(inspection: Inspection) -> None:
     for component in filter(None, map(inspection.find, ("mano", "keypoints_uv", "keypoints_xyz"))):
         for entry in fields_of(component.entry, "attributes").values():
             if isinstance(entry, dict) and "visibility_type" in entry and TEXT.test(ref := entry.get("data_ref")):
-                whole = component.role == "mano" or entry.get("meaning") == "whole_hand"
+                whole = component.role == "mano" or is_whole_hand(entry)
                 if files.setdefault(whole, str(ref)) != ref:
                     message = f"this visibility is in {shown(files[whole])} already; refer to that one file."
                     inspection.log.about(component.key).flag("visibility", message)

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from hwdata.contract.metainfo import Component
+from hwdata.contract.registry import HANDS
 from hwdata.validation.inspection import Inspection
 from hwdata.validation.kinds import STATEMENT, TEXT, WORDS, nullable
 from hwdata.validation.log import Log, shown
@@ -81,7 +82,8 @@ def _vertex_count(inspection: Inspection, log: Log, geometry: Any, what: str) ->
         path = posixpath.normpath(str(mesh.entry.get("data_ref")) if mesh and mesh.role == "mesh" else geometry)
         if path in inspection.vertex_counts:
             return inspection.vertex_counts[path]
-        if (mesh and mesh.role == "mano") or (_MANO.search(geometry) and not geometry.endswith(".obj")):
+        names_mano = (mesh and mesh.role == "mano") or (geometry in HANDS and inspection.find("mano"))
+        if names_mano or (_MANO.search(geometry) and not geometry.endswith(".obj")):
             return _MANO_VERTICES
     elif isinstance(geometry, dict) and _MANO.search(shown(geometry)):
         return _MANO_VERTICES

@@ -3,8 +3,8 @@
 import numpy as np
 
 from hwdata.contract.metainfo import Component
-from hwdata.contract.registry import CAMERAS, KEYPOINT_SCHEMAS
-from hwdata.validation.calibration import MODELS, usable
+from hwdata.contract.registry import CAMERAS, KEYPOINT_SCHEMAS, MODELS
+from hwdata.validation.calibration import usable
 from hwdata.validation.inspection import Inspection
 from hwdata.validation.kinds import BOOLEAN, OBJECT, Kind, mentioned
 from hwdata.validation.log import Log, shown
@@ -20,6 +20,9 @@ def check_mano(inspection: Inspection, component: Component, log: Log) -> None:
     for name, pattern in {"version": "version|^model$|^name$", "left_shapedirs_fix": "shape_?dirs"}.items():
         if not mentioned(pattern, profile):
             log.flag("mano-profile", f"model_profile must state {name}, or the like.")
+    if mentioned("shape_?dirs", profile) and not BOOLEAN.test(profile.get("left_shapedirs_fix")):
+        message = "model_profile's words on shapedirs are not understood, so mano_left_fixed loads as invalid."
+        log.flag("undeclared", f"{message} Add left_shapedirs_fix: true or false.", section="5.2")
 
 
 def check_keypoints(inspection: Inspection, component: Component, log: Log) -> None:

@@ -2,16 +2,19 @@
 
 import os
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from hwdata.contract.checksums import release_of
 from hwdata.contract.errors import WarehouseError
-from hwdata.contract.files import open_registered
+from hwdata.contract.files import open_registered, read_registered
+from hwdata.contract.limits import MAX_DOCUMENT_BYTES
 from hwdata.contract.metainfo import Component
 from hwdata.contract.names import check_ref
-from hwdata.contract.registry import HANDS, SCHEMA_VERSION
-from hwdata.contract.text import parse_jsonl
+from hwdata.contract.registry import HANDS, RELEASE_SCHEMA, SCHEMA_PATH, SCHEMA_VERSION
+from hwdata.contract.text import parse_json, parse_jsonl
 from hwdata.reading.arrays import read_stored
 from hwdata.reading.view import View
 from hwdata.validation.kinds import TEXT, one_of
@@ -20,14 +23,24 @@ from hwdata.validation.log import Log, shown
 Stored = tuple[np.ndarray, np.ndarray]
 
 
+def _registered_ids(folder: str, ref: str) -> set[str]:
+    """The keys of each table in a `schema.json`; none if it cannot be read."""
+    with suppress(WarehouseError):
+        registry = parse_json(read_registered(folder, ref, MAX_DOCUMENT_BYTES), ref, dict)
+        return {name for table in registry.values() if isinstance(table, dict) for name in table}
+    return set()
+
+
 class Inspection:
-    """Attributes:
-    meta: `metainfo.json` as written; `view.meta` may hold stand-ins for broken fields.
-    components: The available components that this version knows.
-    objects: Each object's metainfo, by its folder's name; empty if unreadable.
-    parts: The registered parts of each object; None if its articulation is unreadable.
-    vertex_counts: By the path of each mesh; None if it is unreadable.
-    codes: For each raster label map, the codes that each frame's labels explain.
+    """A view, its log, and what the rules have learnt about it so far.
+
+    Attributes:
+        meta: `metainfo.json` as written; `view.meta` may hold stand-ins for broken fields.
+        components: The available components that this version knows.
+        objects: Each object's metainfo, by its folder's name; empty if unreadable.
+        parts: The registered parts of each object; None if its articulation is unreadable.
+        vertex_counts: By the path of each mesh; None if it is unreadable.
+        codes: For each raster label map, the codes that each frame's labels explain.
     """
 
     def __init__(self, view: View, meta: dict[str, Any], log: Log) -> None:
@@ -56,14 +69,20 @@ class Inspection:
     def registered(
         self, log: Log, rule: str, holder: dict[str, Any], name: str, known: list[str], within: str = ""
     ) -> str | None:
-        """A field that must be one of the registry's ids, to which a later 1.x version may have added."""
-        value, version = holder.get(name), self.meta.get("schema_version")
-        if TEXT.test(value) and value not in known and version == self.view.meta["schema_version"] != SCHEMA_VERSION:
+        """A field that must be one of the registry's ids, to which a later 1.x or the release may have added."""
+        value = holder.get(name)
+        if TEXT.test(value) and value not in known and self._is_addition(str(value)):
             message = f"{within}{name} {shown(value)} is unsupported by this hwdata, so what it covers is not checked."
             log.flag("unsupported", message)
             return None
         kind = one_of(known)
         return log.need(rule, holder, name, kind._replace(description="in schema.json") if known[8:] else kind, within)
+
+    def _is_addition(self, name: str) -> bool:
+        if self.meta.get("schema_version") == self.view.meta["schema_version"] != SCHEMA_VERSION:
+            return True
+        theirs = _registered_ids(release_of(self.view.folder), RELEASE_SCHEMA)
+        return name in theirs - _registered_ids(str(SCHEMA_PATH.parent), SCHEMA_PATH.name)
 
     def present(self, log: Log, ref: object, what: str) -> str | None:
         """`ref`, if it stays inside the view and its file is there."""

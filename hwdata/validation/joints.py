@@ -6,13 +6,14 @@ import numpy as np
 
 from hwdata.contract.limits import MAX_ENTITIES, check_limit
 from hwdata.contract.metainfo import Component
+from hwdata.contract.registry import JOINT_UNITS
+from hwdata.contract.spellings import unit_of
 from hwdata.validation.calibration import usable
 from hwdata.validation.inspection import Inspection
 from hwdata.validation.kinds import ANYTHING, BOOLEAN, NAME, NUMBER, OBJECT, WORDS, Kind, list_of, mentioned, nullable
 from hwdata.validation.log import Log, shown
 from hwdata.validation.objects import check_model
 
-_UNITS = {"fixed": (None,), "revolute": ("rad", "radian", "radians"), "prismatic": ("m", "meter", "metre")}
 _VECTOR, _MATRIX = list_of(NUMBER, 3), list_of(list_of(NUMBER, 4), 4)
 _LIMITS = nullable(Kind("[lower, upper]", lambda value: list_of(NUMBER, 2).test(value) and value[0] <= value[1]))
 _KINEMATICS = {"axis": "axis", "zero_transform": "zero|rest", "positive_direction": "direction|sign|positive"}
@@ -90,7 +91,8 @@ def _check_joint(log: Log, within: str, joint: dict[str, Any], parts: Joints | N
     log.need("articulation", joint, "limits", _LIMITS, within)
     kind = log.need("articulation", joint, "type", WORDS["joint_type"], within)
     if kind and "unit" in joint:
-        log.need("articulation", joint, "unit", Kind(shown(_UNITS[kind][0]), _UNITS[kind].__contains__), within)
+        unit = JOINT_UNITS.get(kind)
+        log.need("articulation", joint, "unit", Kind(shown(unit), lambda value: unit_of(value) == unit), within)
 
 
 def _check_states(inspection: Inspection, state: Component, document: dict[str, Any], joints: Joints) -> None:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hwdata.contract.metainfo import METAINFO, aliased_model
 from hwdata.contract.registry import CAMERAS, VOCABULARY
 from hwdata.validation.inspection import Inspection
 from hwdata.validation.kinds import OBJECT, POSITIVE, STATEMENT, TEXT, WORDS, Kind, mentioned, nullable
@@ -72,8 +73,10 @@ def check_camera(inspection: Inspection) -> None:
     if not isinstance(inspection.meta.get("camera"), dict):
         return
     log.need("camera", camera, "image_size", IMAGE_SIZE, "camera.")
-    model = inspection.registered(log, "camera", camera, "model", list(CAMERAS), "camera.")
-    if model:
+    if model := aliased_model(camera.get("model"), camera.get("schema_id")):
+        message = f"camera.model {shown(camera['model'])} is read as {model}, since schema_id says so."
+        log.flag("unusual", message, section="4.3")
+    elif model := inspection.registered(log, "camera", camera, "model", list(CAMERAS), "camera."):
         schema_id = CAMERAS[model].schema_id
         fitting = Kind(f"{shown(schema_id)} for the model {model}", lambda value: value == schema_id)
         log.need("camera", camera, "schema_id", fitting, "camera.")
@@ -96,5 +99,5 @@ def check_folders(log: Log, meta: dict[str, Any]) -> None:
             message = f"{name} is {shown(meta[name])}, but its folder is named {shown(folder.name)}."
             log.flag("layout" if name == "dataset_id" else "folder-id", message)
     assets = view.parent / "assets"
-    if os.path.isdir(assets) and not os.path.exists(assets / "metainfo.json"):
+    if os.path.isdir(assets) and not os.path.exists(assets / METAINFO):
         log.flag("forbidden", "the sequence has shared assets/; each object keeps its own.", section="5.4.2")

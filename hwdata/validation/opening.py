@@ -6,14 +6,12 @@ from typing import Any
 
 from hwdata.contract.errors import WarehouseError
 from hwdata.contract.limits import MAX_FRAMES, check_image_size
-from hwdata.contract.metainfo import METAINFO
+from hwdata.contract.metainfo import FRAMES, METAINFO, is_readable_version
 from hwdata.contract.registry import SCHEMA_VERSION
 from hwdata.contract.text import parse_jsonl
 from hwdata.reading.view import View
 from hwdata.validation.kinds import INTEGER, TEXT, Kind, list_of
 from hwdata.validation.log import Log, shown
-
-_FRAMES_REF = "camera/frames.jsonl"
 
 
 def _is_image_size(value: Any) -> bool:
@@ -24,11 +22,7 @@ def _is_image_size(value: Any) -> bool:
     return False
 
 
-def _is_version(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith("hand-warehouse/1.") and value[17:].isdecimal()
-
-
-VERSION = Kind(f"{SCHEMA_VERSION} or a later 1.x", _is_version)
+VERSION = Kind(f"{SCHEMA_VERSION} or a later 1.x", is_readable_version)
 IMAGE_SIZE = Kind("[W, H], positive and within hwdata's limits", _is_image_size)
 FRAME_COUNT = Kind(f"an integer from 1 to {MAX_FRAMES:,}", lambda value: type(value) is int and 0 < value <= MAX_FRAMES)
 
@@ -54,12 +48,16 @@ class LenientView(View):
     def _stand_in(self, meta: dict[str, Any]) -> dict[str, Any]:
         version, count = meta.get("schema_version"), meta.get("num_frames")
         frames_ref = fields_of(meta, "sampling").get("frames_ref")
-        frames_ref = str(frames_ref) if TEXT.test(frames_ref) else _FRAMES_REF
+        frames_ref = str(frames_ref) if TEXT.test(frames_ref) else FRAMES
         if not FRAME_COUNT.test(count):
             count = 1
             with suppress(WarehouseError):
                 count = min(len(parse_jsonl(self.content(frames_ref), frames_ref)), MAX_FRAMES) or 1
-        components = {key: entry for key, entry in fields_of(meta, "components").items() if isinstance(entry, dict)}
+        components = {
+            key: entry | {"available": bool(entry.get("available"))}
+            for key, entry in fields_of(meta, "components").items()
+            if isinstance(entry, dict)
+        }
         sizes = [fields_of(meta, "camera").get("image_size")]
         sizes += [
             fields_of(entry, "valid_storage" if "valid_storage" in entry else "storage").get("encoded_size")

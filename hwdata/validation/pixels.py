@@ -9,6 +9,7 @@ import numpy as np
 from hwdata.contract.errors import WarehouseError
 from hwdata.contract.metainfo import Component
 from hwdata.contract.registry import IGNORE, INTENSITY, LABELS, UNASSIGNED
+from hwdata.reading.arrays import is_depth
 from hwdata.reading.video import Request, Video
 from hwdata.validation.inspection import Inspection
 from hwdata.video.pixels import new_frame
@@ -52,8 +53,8 @@ def pixel_rule(inspection: Inspection, component: Component) -> PixelRule:
 
 def _depth(frame: int, depth: np.ndarray, valid: np.ndarray | None) -> Fault | None:
     missing = np.isnan(depth)
-    if np.count_nonzero(missing) + np.count_nonzero((depth > 0) & (depth < np.inf)) < depth.size:
-        wrong, message = (depth <= 0) | (depth == np.inf), "depth must be positive and finite, or else NaN"
+    if not (allowed := missing | is_depth(depth)).all():
+        wrong, message = ~allowed, "depth must be positive and finite, or else NaN"
     elif valid is not None and (missing == valid).any():
         wrong, message = missing == valid, "depth must be NaN exactly where the validity video is 0"
     else:

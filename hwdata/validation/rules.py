@@ -66,7 +66,7 @@ _BREACHES = {
     "vertex-contact": ("5.6.2", "Per-vertex contact does not fit its pair, its geometry or its definition."),
 }
 _REMARKS = {
-    "unsupported": ("2.5", "A later 1.x version uses something that this hwdata does not know, and cannot check."),
+    "unsupported": ("2.5", "A later 1.x, or the release's schema.json, adds something that this hwdata cannot check."),
     "undeclared": ("2.5", "Something that the contract wants recorded, in no fixed field, was not found."),
     "unusual": ("2.5", "The data is allowed, but looks like a mistake."),
     "layout": ("1", "A view is outside the standard folders, or dataset_id is not its folder's name."),

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hwdata.contract.checksums import Checksum, release_of
 from hwdata.contract.errors import WarehouseError
 from hwdata.reading.discovery import Roots, find_views
+from hwdata.reading.preparation import count_cores
 from hwdata.validation.inspection import Inspection
 from hwdata.validation.integrity import Listing, ReleaseFiles, check_view_files
 from hwdata.validation.log import Log
@@ -45,8 +46,7 @@ def validate(
             but pixels are not looked at.
         progress: Called with each further number of frames done; they add up to `count_frames(root)`.
     """
-    if jobs is None:
-        jobs = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    jobs = count_cores() if jobs is None else jobs
     if jobs < 1:
         raise ValueError(f"jobs must be at least 1, found {jobs}")
     paths = [root] if isinstance(root, str | os.PathLike) else list(root)

@@ -1,6 +1,5 @@
 """Segmentations: their declarations, labels and polygons (§5.5)."""
 
-import posixpath
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,8 +55,7 @@ def check_segment(inspection: Inspection, component: Component, log: Log) -> Non
     segmentation_type = check("segmentation", entry, "segmentation_type", WORDS["segmentation_type"])
     if component.schema_id != LABELS and entry.get("segmentation_type") is None:
         segmentation_type = "instance"
-    beside = posixpath.join(posixpath.dirname(str(entry.get("data_ref"))), "instances.jsonl")
-    rows = frame_records(inspection, log, "label", entry.get("instances_ref", beside), "instances_ref", "labels")
+    rows = frame_records(inspection, log, "label", entry["instances_ref"], "instances_ref", "labels")
     entity = entity_kind(inspection)
     kinds = {True: entity._replace(description=f"{entity.description} in an instance label"), False: nullable(entity)}
     codes = [_check_labels(inspection, log, frame, labels, segmentation_type, kinds) for frame, labels in rows]

@@ -71,19 +71,25 @@ def _check_video(
             "encoded_size": [stream.width, stream.height],
         }
         for name, value in actual.items():
-            # FFmpeg's versions differ on whether full range is part of a pixel format's name.
-            if declared[name] is not None and str(declared[name]).replace("yuvj", "yuv") != str(value).replace(
-                "yuvj", "yuv"
-            ):
+            if declared[name] is not None and _rangeless(declared[name]) != _rangeless(value):
                 log.flag("storage", f"{within}{name} is {shown(declared[name])}, but {video.file.ref} has {value}.")
         if profile == H264_RGB and not _bypasses_transform(stream.extradata):
             log.flag("lossy", f"{video.file.ref} is not lossless H.264; encode the source with libx264rgb at CRF 0.")
-        longest = int(np.diff(np.flatnonzero(video.table.packets["key"]), append=len(video.table)).max(initial=1))
+        longest = longest_gop(video)
         gop = next(iter(mentioned("^(gop|gop_size|keyint)$", declared["encoder_parameters"], storage)), None)
         if profile != SOURCE_COPY and INTEGER.test(gop) and gop and 0 < gop < longest:
             log.flag("storage", f"{field} records a GOP of {gop}, but {video.file.ref} has one of {longest} frames.")
         return video
     return None
+
+
+def longest_gop(video: Video) -> int:
+    return int(np.diff(np.flatnonzero(video.table.packets["key"]), append=len(video.table)).max(initial=1))
+
+
+def _rangeless(value: object) -> str:
+    """FFmpeg's versions differ on whether full range is part of a pixel format's name."""
+    return str(value).replace("yuvj", "yuv")
 
 
 def _check_record(log: Log, storage: dict[str, Any], within: str) -> None:

@@ -69,7 +69,7 @@ def complete_components(draft: Draft, count: int, source: Locator) -> dict[str, 
     return components
 
 
-def verify_and_seal(draft: Draft) -> dict[str, Any]:
+def verify_draft(draft: Draft) -> dict[str, Any]:
     """Check the finished draft by the validator's rules, record its checksums, and give its verification report."""
     folder = draft.workspace.view
     rasters = {key: track for key, track in draft.tracks.items() if isinstance(track, RasterTrack)}
@@ -89,4 +89,7 @@ def verify_and_seal(draft: Draft) -> dict[str, Any]:
     for path in (*files.values(), folder / CHECKSUMS):
         flush_to_disk(path)
     videos = {stored.video.file.ref: stored.report for track in rasters.values() for stored in track.stored}
-    return {"num_frames": len(view), "components": list(view.components), "videos": videos, "figures": figures}
+    report = {"num_frames": len(view), "components": list(view.components), "videos": videos, "figures": figures}
+    tensors = {key: track for key, track in draft.tracks.items() if isinstance(track, TensorTrack)}
+    failed = {key: track.failed_checks for key, track in tensors.items() if track.failed_checks}
+    return report | ({"failed_numerical_checks": failed} if failed else {})

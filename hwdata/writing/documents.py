@@ -8,7 +8,7 @@ from typing import Any
 
 import hwdata
 from hwdata.contract.checksums import CHECKSUMS, MANIFEST, MANIFEST_DIGEST, Checksum, manifest_digest
-from hwdata.contract.registry import SCHEMA_PATH, SCHEMA_VERSION
+from hwdata.contract.registry import RELEASE_SCHEMA, SCHEMA_PATH, SCHEMA_VERSION
 from hwdata.contract.text import json_document, parse_json
 from hwdata.writing.files import replace_file
 
@@ -41,10 +41,11 @@ def _quoted(text: str) -> str:
 
 def _verification(release: Path) -> bytes:
     totals: dict[str, Counter[str]] = defaultdict(Counter)
-    views, frames, fully_compared = 0, 0, []
+    views, frames, fully_compared, failed = 0, 0, [], Counter[str]()
     for name, report in view_reports(release):
         views, frames = views + 1, frames + report["num_frames"]
         fully_compared += [_quoted(name)] if report.get("every_jpeg_compared") else []
+        failed.update(report.get("failed_numerical_checks", {}))
         for video in report["videos"].values():
             compared = report["num_frames"] if video["frames_compared"] == "all" else len(video["frames_compared"])
             measures = {key: video[key] for key in ("bytes", "encode_seconds", "random_read_ms")}
@@ -64,9 +65,12 @@ def _verification(release: Path) -> bytes:
     ]
     if fully_compared:
         lines += [
-            "\nEvery copied JPEG packet was compared with its source by SHA-256. Pixels were compared on up to 16",
+            "\nEvery copied JPEG packet was compared with its source byte for byte. Pixels were compared on up to 16",
             f"frames of each view, and on all frames of {', '.join(fully_compared)}.",
         ]
+    if failed:
+        counts = ", ".join(f"{count:,} of {_quoted(key)}" for key, count in sorted(failed.items()))
+        lines.append(f"\nLabels that were not finite throughout, and so are stored as invalid: {counts}.")
     return ("\n".join(lines) + "\n").encode()
 
 
@@ -101,7 +105,7 @@ def write_documents(
     if notes or not mapping.exists():
         left_out = f"\nLeft out on request: {', '.join(options['without'])}.\n" if options["without"] else ""
         replace_file(release, mapping, f"# From raw to shared\n\n{(notes or _NO_NOTES).strip()}\n{left_out}".encode())
-    replace_file(release, release / "doc/schema.json", SCHEMA_PATH.read_bytes())
+    replace_file(release, release / RELEASE_SCHEMA, SCHEMA_PATH.read_bytes())
     replace_file(release, release / "doc/VERIFICATION.md", _verification(release))
     fields = {
         "schema_version": SCHEMA_VERSION,

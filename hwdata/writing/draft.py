@@ -39,12 +39,14 @@ def locator(source: Any) -> dict[str, Any]:
 
 
 class Draft:
-    """Attributes:
-    tracks: By key. A key with a schema id is a component; the others belong to one.
-    entries: Components whose files are complete already, such as meshes.
-    declared: Fields for each key's entry, from the caller.
-    failed: Whether a call went wrong half way, which leaves the tracks out of step.
-    closed: Whether the view has been published or discarded.
+    """What a view's writer and its objects' writers have been given so far.
+
+    Attributes:
+        tracks: By key. A key with a schema id is a component; the others belong to one.
+        entries: Components whose files are complete already, such as meshes.
+        declared: Fields for each key's entry, from the caller.
+        failed: Whether a call went wrong half way, which leaves the tracks out of step.
+        closed: Whether the view has been published or discarded.
     """
 
     def __init__(self, workspace: Workspace, name: str, without: Collection[str]) -> None:

@@ -4,6 +4,7 @@ import os
 import uuid
 from pathlib import Path
 
+COMMAND = "script/command.sh"  # How the release was made; also the source of whatever declares none.
 STAGING = ".staging"  # In a release's folder: work in progress, which readers skip and the next writer clears.
 
 

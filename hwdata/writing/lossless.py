@@ -1,6 +1,5 @@
 """Videos that prove themselves: each remembers what went in, and compares what comes back out (§3.1.2)."""
 
-import hashlib
 import random
 import time
 from array import array
@@ -12,9 +11,10 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from hwdata.contract.errors import WarehouseError
+from hwdata.contract.errors import WarehouseError, located
 from hwdata.contract.registry import MJPEG_COPY, SOURCE_COPY
 from hwdata.reading.video import Video, VideoFile
+from hwdata.validation.videos import longest_gop
 from hwdata.video.encoder import STORAGE_FPS, Encoder, ffmpeg_version
 from hwdata.video.jpeg import decode_jpeg, decoder_description
 from hwdata.video.source import SourceVideo
@@ -63,13 +63,11 @@ class StoredVideo:
 
     def storage(self, source_lossy: bool | str) -> dict[str, Any]:
         """The `storage` record, read off the file itself."""
-        table, profile = self.video.table, self.video.file.profile
-        stream = table.stream
+        stream, profile = self.video.table.stream, self.video.file.profile
         decoder = {"name": f"ffmpeg {stream.decoder}", "version": ffmpeg_version()}
         if profile == SOURCE_COPY:
             decoder["conversion"] = "swscale to rgb24, bicubic; an unknown matrix as bt601, an unknown range as limited"
         colour = {"color_matrix": _MATRICES.get(stream.colorspace), "color_range": _RANGES.get(stream.color_range)}
-        gaps = np.diff(np.flatnonzero(table.packets["key"]), append=len(table))
         return {
             "profile": profile,
             "codec": stream.codec,
@@ -78,7 +76,7 @@ class StoredVideo:
             "decoder": (decoder_description() if profile == MJPEG_COPY else decoder)
             | {name: value or "unknown" for name, value in colour.items()}
             | {"rotation": "none"},
-            "encoder_parameters": self._parameters | {"gop": int(gaps.max(initial=1))},
+            "encoder_parameters": self._parameters | {"gop": longest_gop(self.video)},
             "source_lossy": source_lossy,
             "storage_fps": STORAGE_FPS,
             "timebase_role": "index_only",
@@ -138,39 +136,39 @@ def jpeg_sample(count: int) -> list[int]:
 
 
 class JpegWriter:
-    """Copies JPEG files. They are also kept aside, as which ones to decode is known only at the end."""
+    """Copies JPEG files. They are also kept aside, to be compared with the packets in the end."""
 
     def __init__(self, workspace: Workspace, size: tuple[int, int]) -> None:
         self.encoder, self._size = Encoder(workspace.temporary(), MJPEG_COPY, "", *size), size
-        self._digests, self._sources = Spool(workspace.temporary()), Spool(workspace.temporary())
-        self._ends = array("Q", [0])
+        self._sources, self._ends = Spool(workspace.temporary()), array("Q", [0])
 
     def write(self, data: bytes) -> None:
         self.encoder.write(data)
-        self._digests.write(hashlib.sha256(data).digest())
         self._sources.write(data)
         self._ends.append(self._ends[-1] + len(data))
 
-    def decoded(self, frames: Sequence[int]) -> Iterator[np.ndarray]:
-        """The source files' pixels."""
+    def _files(self, frames: Sequence[int]) -> Iterator[bytes]:
         with self._sources.flushed().open("rb") as file:
             for frame in frames:
                 file.seek(self._ends[frame])
-                try:
-                    yield decode_jpeg(file.read(self._ends[frame + 1] - self._ends[frame]), *self._size)
-                except WarehouseError as error:
-                    error.frame = frame
-                    raise
+                yield file.read(self._ends[frame + 1] - self._ends[frame])
+
+    def decoded(self, frames: Sequence[int]) -> Iterator[np.ndarray]:
+        """The source files' pixels."""
+        for frame, data in zip(frames, self._files(frames), strict=True):
+            with located(frame=frame):
+                pixels = decode_jpeg(data, *self._size)
+            yield pixels
 
     def finish(self, every_frame: bool) -> StoredVideo:
         encoder = self.encoder
         encoder.finish()
         stored = StoredVideo(encoder.path, MJPEG_COPY, encoder.count, self._size, encoder.parameters, encoder.seconds)
-        packets = (hashlib.sha256(packet).digest() for packet in stored.video.packets())
-        _compare(packets, _records(self._digests, 32), "JPEG packets")
+        # The contract asks for equal SHA-256. Equal bytes prove that, and cost less.
+        _compare(stored.video.packets(), self._files(range(encoder.count)), "JPEG packets")
         frames = range(encoder.count) if every_frame else jpeg_sample(encoder.count)
         for frame, source, copy in zip(frames, self.decoded(frames), stored.video.frames(frames), strict=True):
-            if source.tobytes() != copy.tobytes():
+            if not np.array_equal(source, copy):
                 raise NotLosslessError("its pixels differ from the source's, so nothing was published.", frame=frame)
         compared = "all" if len(frames) == encoder.count else frames
         policy = "jpeg-packets-all-rgb-sample16/v1"

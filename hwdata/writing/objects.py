@@ -8,6 +8,7 @@ from typing import Any
 from hwdata.contract.errors import WarehouseError
 from hwdata.contract.metainfo import METAINFO, OBJECTS
 from hwdata.contract.names import check_id
+from hwdata.contract.registry import JOINT_UNITS
 from hwdata.contract.text import json_document
 from hwdata.contract.wavefront import dependencies, format_obj, scale_obj
 from hwdata.writing.draft import Draft, Locator, locator
@@ -133,7 +134,6 @@ class ObjectWriter:
             self._meta["parts"] = [part["part_id"] for part in parts]  # Labels may still name them.
             return
         key, ref = f"{self._key}/articulation", f"{self._folder}/articulation.json"
-        units = {"revolute": "rad", "prismatic": "m"}
         direction = {"positive_direction": "right-handed about, or along, axis"}
         document = {
             "hierarchy_semantics": "kinematic" if joints else "containment",
@@ -142,7 +142,7 @@ class ObjectWriter:
             ],
             "joints": [
                 {
-                    "unit": units.get(joint.get("type", "")),
+                    "unit": JOINT_UNITS.get(joint.get("type", "")),
                     "limits": None,
                     **(direction if "axis" in joint else {}),
                     **joint,

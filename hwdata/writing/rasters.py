@@ -10,6 +10,7 @@ import numpy as np
 from hwdata.contract.errors import UnsupportedError, WarehouseError, located
 from hwdata.contract.limits import check_image_size
 from hwdata.contract.registry import BOOL_FFV1, DEPTH_BITS, FFV1_RGB, H264_RGB, SCHEMAS, UINT16_FFV1
+from hwdata.reading.arrays import is_depth
 from hwdata.video.images import as_rgb, decode_image, is_jpeg
 from hwdata.video.jpeg import inspect_jpeg
 from hwdata.video.source import SourceVideo
@@ -216,7 +217,7 @@ class DepthTrack(RasterTrack):
             raise WarehouseError(f"depth is {values.dtype}; pass floats in metres, such as millimetres / 1000.")
         with np.errstate(over="ignore", invalid="ignore"):
             depth = values.astype(np.float32, order="C")
-            usable = (depth > 0) & (depth < np.inf)
+            usable = is_depth(depth)
         if valid is not None:
             valid = as_array(valid)
             if valid.shape not in ((), depth.shape):

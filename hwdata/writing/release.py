@@ -1,4 +1,4 @@
-"""Writing a release: one writer at a time, and each view whole or not at all."""
+"""Writing a release: each view whole or not at all."""
 
 import os
 import shlex
@@ -10,25 +10,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
-
-from hwdata.contract.checksums import CHECKSUMS, Checksum
 from hwdata.contract.errors import WarehouseError
-from hwdata.contract.metainfo import METAINFO
+from hwdata.contract.metainfo import FRAMES, METAINFO
 from hwdata.contract.names import check_id
 from hwdata.contract.registry import CAMERAS, MODALITIES, SCHEMA_VERSION, VOCABULARY
 from hwdata.contract.text import json_document, parse_json
-from hwdata.writing.completion import verify_and_seal
-from hwdata.writing.documents import (
-    manifest_fields,
-    report_path,
-    view_folders,
-    view_reports,
-    write_documents,
-    write_manifest,
-)
+from hwdata.writing.completion import verify_draft
+from hwdata.writing.documents import report_path, view_folders, view_reports, write_documents
 from hwdata.writing.draft import Draft, Locator, locator
-from hwdata.writing.files import STAGING, replace_file
+from hwdata.writing.files import COMMAND, STAGING, replace_file
+from hwdata.writing.lock import sole_writer
 from hwdata.writing.rasters import LOSSLESS_RGB, RgbTrack
 from hwdata.writing.tracks import Workspace
 from hwdata.writing.view import ViewWriter
@@ -41,33 +32,6 @@ _OPTIONS = "script/options.json"
 def _choose(name: str, value: object, allowed: Collection[str]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}")
-
-
-@contextmanager
-def _sole_writer(release: Path) -> Iterator[None]:
-    """Lock the release, and keep its staging folder free of whatever a crash, or this writer, leaves."""
-    staging = release / STAGING
-    lock = FileLock(staging / "lock", blocking=False)
-
-    def clear() -> None:
-        for path in set(staging.iterdir()) - {staging / "lock"}:
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-
-    try:
-        staging.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise WarehouseError(f"another process is writing {release}; wait for it, or use another release id.") from None
-    try:
-        clear()
-        yield
-    finally:
-        clear()
-        (staging / "lock").unlink(missing_ok=True)
-        lock.release()
-        for folder in (staging, release, release.parent):
-            with suppress(OSError):  # Only those that are empty.
-                folder.rmdir()
 
 
 class ReleaseWriter:
@@ -129,7 +93,7 @@ class ReleaseWriter:
     @contextmanager
     def reserve(self) -> Iterator[Path]:
         """Lock the release ahead of opening it, and give a work folder that no crash leaves behind for good."""
-        with _sole_writer(self.path):
+        with sole_writer(self.path):
             work = self.path / STAGING / uuid.uuid4().hex
             work.mkdir()
             self._reserved = True
@@ -141,7 +105,7 @@ class ReleaseWriter:
     def __enter__(self) -> "ReleaseWriter":
         with ExitStack() as stack:
             if not self._reserved:
-                stack.enter_context(_sole_writer(self.path))
+                stack.enter_context(sole_writer(self.path))
             for name in ("data", "doc", "script") if self._overwrite else ():
                 with suppress(FileNotFoundError):  # One rename each, so that no half-deleted view is ever seen.
                     (self.path / name).rename(self.path / STAGING / name)
@@ -151,7 +115,7 @@ class ReleaseWriter:
                 self.compare_every_jpeg = not any(report.get("every_jpeg_compared") for _, report in reports)
             replace_file(self.path, self.path / _OPTIONS, json_document(self._options))
             script = f"#!/bin/sh\n{shlex.join(self._command)}\n".encode(errors="surrogateescape")
-            replace_file(self.path, self.path / "script/command.sh", script)
+            replace_file(self.path, self.path / COMMAND, script)
             self._open, self._stack = True, stack.pop_all()
         return self
 
@@ -175,7 +139,7 @@ class ReleaseWriter:
             if view_folders(self.path):
                 write_documents(self.path, self._options, self.sources, self.notes)
             else:
-                for name in (_OPTIONS, "script/command.sh"):
+                for name in (_OPTIONS, COMMAND):
                     (self.path / name).unlink()
                 with suppress(OSError):
                     (self.path / "script").rmdir()
@@ -242,14 +206,14 @@ class ReleaseWriter:
             "sampling": {
                 "type": sampling,
                 "source_fps": source_fps,
-                "frames_ref": "camera/frames.jsonl",
+                "frames_ref": FRAMES,
                 "selection": selection,
             },
             "camera": {"model": camera_model},
             "view_type": view_type,
             "split": split,
             "split_scheme": split_scheme or "chosen by the writer",
-            "split_source_locator": locator(split_source or "script/command.sh"),
+            "split_source_locator": locator(split_source or COMMAND),
         } | ({"split_reason": split_reason} if split == "unknown" else {})
         work = self.path / STAGING / uuid.uuid4().hex
         workspace = Workspace(work / sequence_id / camera_id, work / ".scratch")
@@ -275,7 +239,7 @@ class ReleaseWriter:
             every_jpeg = rgb.compare_every_jpeg = rgb.copies_jpeg and self.compare_every_jpeg
         try:
             writer.finish()
-            report = verify_and_seal(draft) | {"every_jpeg_compared": every_jpeg} | writer.report
+            report = verify_draft(draft) | {"every_jpeg_compared": every_jpeg} | writer.report
         except WarehouseError as error:
             error.view = str(target)  # Not the staging folder, which is about to go.
             raise
@@ -285,24 +249,3 @@ class ReleaseWriter:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft.workspace.view.rename(target)
         self.compare_every_jpeg &= not every_jpeg
-
-
-def seal(release: str | os.PathLike[str]) -> list[str]:
-    """Record the files of a release as they are now, after deliberate edits. Returns those that had changed."""
-    folder, changed = Path(release).absolute(), []
-    if not view_folders(folder):
-        raise WarehouseError(f"{folder} is not a release: it has no data/<sequence>/<camera>.")
-    with _sole_writer(folder):
-        for view in view_folders(folder):
-            record, before = view / CHECKSUMS, {}
-            with suppress(OSError, WarehouseError):
-                before = parse_json(record.read_bytes(), record, dict[str, Checksum])
-            paths = sorted(path for path in view.rglob("[!.]*") if path.is_file() and path != record)
-            now = {path.relative_to(view).as_posix(): Checksum.of_file(path) for path in paths}
-            changed += [
-                str(view / ref) for ref in sorted(before.keys() | now.keys()) if before.get(ref) != now.get(ref)
-            ]
-            if before != now:
-                replace_file(folder, record, json_document(now))
-        write_manifest(folder, manifest_fields(folder))
-    return changed

@@ -10,6 +10,7 @@ import numpy as np
 from hwdata.contract.errors import WarehouseError
 from hwdata.contract.registry import SCHEMAS, Shape
 from hwdata.contract.text import json_line
+from hwdata.reading.arrays import is_finite
 
 _SPOOL_BYTES = 2**16
 
@@ -117,7 +118,13 @@ class Validity:
 
 
 class TensorTrack(Track):
-    """A `.pt` file and its validity. An entry is valid if the caller says so and all of it is finite."""
+    """A `.pt` file and its validity. An entry is valid if the caller says so and all of it is finite.
+
+    Attributes:
+        failed_checks: How many entries were given as labels, neither all NaN nor marked invalid, but are not finite.
+    """
+
+    failed_checks = 0
 
     def __init__(
         self, workspace: Workspace, ref: str, dtype: str, shape: Shape, axes: tuple[str, ...], valid_ndim: int
@@ -145,14 +152,17 @@ class TensorTrack(Track):
         self._shape = found
         with np.errstate(over="ignore", invalid="ignore"):
             stored = values.astype(self.dtype)
-        usable = np.isfinite(stored).all(axis=tuple(range(self._valid_ndim, values.ndim)))
+        usable = is_finite(stored, self._valid_ndim)
+        failed = ~usable & ~np.isnan(stored).all(axis=tuple(range(self._valid_ndim, values.ndim)))
         if valid is not None:
             valid = as_array(valid)
             if valid.dtype != bool or valid.shape not in [usable.shape[:length] for length in range(usable.ndim + 1)]:
                 raise WarehouseError(
                     f"validity must be bool {list(usable.shape)}, found {valid.dtype} {list(valid.shape)}."
                 )
-            usable = usable & valid.reshape(valid.shape + (1,) * (usable.ndim - valid.ndim))
+            valid = valid.reshape(valid.shape + (1,) * (usable.ndim - valid.ndim))
+            usable, failed = usable & valid, failed & valid
+        self.failed_checks += int(np.count_nonzero(failed))
         if self.dtype == "float32":
             stored[~usable] = np.nan
         elif (stored != values)[usable].any():

@@ -1,53 +1,25 @@
 """Writing one view."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import repeat, zip_longest
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from hwdata.contract.errors import WarehouseError, located
+from hwdata.contract.errors import WarehouseError
 from hwdata.contract.limits import MAX_FRAMES, check_limit
 from hwdata.contract.metainfo import METAINFO
 from hwdata.contract.names import check_id
-from hwdata.contract.registry import CAMERAS, INTENSITY, LABELS, POLYGONS
+from hwdata.contract.registry import CAMERAS
 from hwdata.contract.text import json_document, json_line
 from hwdata.video.source import SourceVideo
 from hwdata.writing.completion import KEYPOINTS, complete_components
 from hwdata.writing.draft import Draft, Locator, locator
+from hwdata.writing.files import COMMAND
+from hwdata.writing.inputs import INPUTS, Inputs
 from hwdata.writing.objects import ObjectWriter
-from hwdata.writing.rasters import DepthTrack, ImageSize, MaskTrack, RasterTrack, RgbTrack
-from hwdata.writing.tracks import RecordsTrack, Spool, TensorTrack, Track, as_array
-
-# What `append` and `write` take, with its modality and the key of the component that it goes to.
-_INPUTS = {
-    "rgb": ("rgb", "rgb"),
-    "depth": ("depth", "depth"),
-    "intrinsic": ("camera", "intrinsic"),
-    "distortion": ("camera", "distortion"),
-    "extrinsic": ("camera", "extrinsic"),
-    "mano": ("mano", "mano"),
-    "keypoints_uv": ("keypoints", "keypoints_uv"),
-    "keypoints_xyz": ("keypoints", "keypoints_xyz"),
-    "keypoints_visibility": ("keypoints", "keypoints_visibility"),
-    "hand_visibility": ("", "hand_visibility"),
-    "mask": ("masks", "segment"),
-    "foreground": ("masks", "segment"),
-    "polygons": ("masks", "segment"),
-    "labels": ("masks", "labels"),
-    "relations": ("contact", "contact"),
-}
-_ARRAYS = {
-    "extrinsic": ("camera/extrinsic.pt", "transform/se3/v1"),
-    "mano": ("annotation/mano/motion.pt", "mano/axis_angle61/v1"),
-    "keypoints_uv": ("annotation/keypoints/uv.pt", "keypoints/uv/v1"),
-    "keypoints_xyz": ("annotation/keypoints/xyz.pt", "keypoints/xyz/v1"),
-}
-_SEGMENTS = {"mask": LABELS, "foreground": INTENSITY, "polygons": POLYGONS}
-_ABSENT: Any = object()
-_EMPTY_LABEL = {"mask_value": None, "category_id": None, "entity_id": None, "part_id": None}
-_RELATION = {"relation_type": "contact", "object_id": None, "provenance": {"kind": "source", "method": "as labelled"}}
+from hwdata.writing.rasters import ImageSize, RgbTrack
+from hwdata.writing.tracks import Spool, as_array
 
 
 class CopiedVideo(NamedTuple):
@@ -78,12 +50,13 @@ class ViewWriter:
         self._draft, self._meta, self._source, self._clock_domain = draft, meta, source, clock_domain
         self._first_source: Locator | None = None
         self._copying: SourceVideo | None = None
-        self._size, self._rgb_candidates = ImageSize(image_size), rgb_candidates
+        self._size = ImageSize(image_size)
+        self._inputs = Inputs(draft, meta["camera"]["model"], self._size, rgb_candidates)
         self._rows, self._count = Spool(draft.workspace.target(meta["sampling"]["frames_ref"])), 0
         self._objects: dict[str, ObjectWriter] = {}
         self._unavailable = {
             key: "left out of this release on request"
-            for modality, key in _INPUTS.values()
+            for modality, key in INPUTS.values()
             if modality in draft.without and key not in ("distortion", "labels", "keypoints_visibility")
         }
 
@@ -123,17 +96,17 @@ class ViewWriter:
             fields: More for the frame's row, such as `image_variant`.
             values: Any input of `write`, for one frame, and `<name>_valid` to mark more of it invalid.
         """
-        unknown = [name for name in values if name.removesuffix("_valid") not in _INPUTS]
+        unknown = [name for name in values if name.removesuffix("_valid") not in INPUTS]
         if unknown:
-            raise TypeError(f"append() does not take {', '.join(unknown)}; it takes {', '.join(_INPUTS)}")
+            raise TypeError(f"append() does not take {', '.join(unknown)}; it takes {', '.join(INPUTS)}")
         if timestamp_ns is not None and not isinstance(timestamp_ns, int | np.integer):
             raise TypeError(f"timestamp_ns must be an integer or None, found {timestamp_ns!r}")
         frame = self._count
         where = self._frame_source(source, frame)
         for name, value in values.items():
-            if value is not None and name in _INPUTS and _INPUTS[name][0] not in self._draft.without:
-                with self._draft.step(_INPUTS[name][1], frame):
-                    self._append(name, value, values.get(f"{name}_valid"), where)
+            if value is not None and name in INPUTS and INPUTS[name][0] not in self._draft.without:
+                with self._draft.step(INPUTS[name][1], frame):
+                    self._inputs.put(name, frame, value, values.get(f"{name}_valid"), where)
         if sample_id is None and self._meta["sampling"]["type"] == "independent":
             sample_id = f"{self._meta['sequence_id']}/{self._meta['camera_id']}/{frame}"
         optional = {
@@ -163,17 +136,7 @@ class ViewWriter:
 
     @property
     def _view_source(self) -> Locator:
-        return self._source or self._first_source or "script/command.sh"
-
-    def _append(self, name: str, value: Any, valid: Any, where: dict[str, Any]) -> None:
-        is_array = name not in ("rgb", "depth", "labels", "relations", *_SEGMENTS)
-        values = as_array(value)[None] if is_array else [value]
-        track = self._track(name, values)
-        if track.count > self._count:
-            raise WarehouseError(f"{name} has been given for this frame already.")
-        track.pads = True
-        track.pad_to(self._count)
-        self._feed(name, track, values, None if valid is None else as_array(valid)[None], where)
+        return self._source or self._first_source or COMMAND
 
     def write(self, name: str, values: Any, valid: Any = None) -> None:
         """Add many frames of one input; a further call adds further frames. In the end there must be exactly T.
@@ -188,79 +151,14 @@ class ViewWriter:
                 `{"mask_value", "polygons"}`. `labels`: a list of `{"mask_value", "category_id", "entity_id", ...}`.
                 `relations`: a list of `{"relation_type", "subject_id", "object_id", "status"}`.
             values: An array `[N, ...]`; for images and lists, any iterable, in which None is an invalid frame.
-                Floats that are not finite become NaN and invalid.
+                Floats that are not finite become NaN and invalid; unless an entry was all NaN, the report counts it.
             valid: Bool, with the leading axes of the input's validity: marks more as invalid.
         """
-        if name not in _INPUTS:
-            raise ValueError(f"name is {name!r}; it must be one of {', '.join(_INPUTS)}")
-        if _INPUTS[name][0] not in self._draft.without:
-            with self._draft.step(_INPUTS[name][1]):
-                self._feed(name, self._track(name, values), values, valid, None)
-
-    def _feed(self, name: str, track: Track, values: Iterable[Any], valid: Any, where: dict[str, Any] | None) -> None:
-        if isinstance(track, TensorTrack):
-            track.extend(as_array(values), valid)
-            return
-        pairs = zip(values, repeat(None)) if valid is None else zip_longest(values, valid, fillvalue=_ABSENT)
-        for value, usable in pairs:
-            with located(frame=track.count):
-                if value is _ABSENT or usable is _ABSENT:
-                    raise WarehouseError("values and valid differ in length; give one validity for each frame.")
-                if name != "depth" and usable is not None and np.ndim(usable):
-                    raise WarehouseError(f"validity must be one bool a frame, found shape {list(np.shape(usable))}.")
-                if value is None:
-                    track.skip()
-                elif isinstance(track, RasterTrack):
-                    track.add(value, usable)
-                elif isinstance(track, RecordsTrack):
-                    defaults: dict[str, Any] = _EMPTY_LABEL if name == "labels" else {}
-                    if name == "relations":
-                        defaults = _RELATION | {"source_locator": where or self._frame_source(None, track.count)}
-                    track.add([defaults | item for item in value] if usable is None or usable else None)
-
-    def _track(self, name: str, values: Any) -> Track:
-        draft, key = self._draft, _INPUTS[name][1]
-        if name in _SEGMENTS and draft.schema_ids.setdefault(key, _SEGMENTS[name]) != _SEGMENTS[name]:
-            raise WarehouseError("a view has one segmentation: give mask, foreground or polygons, not several.")
-        if name == "keypoints_visibility":
-            ref = "annotation/keypoints/visibility.pt"
-            return draft.visibility(key, ref, as_array(values), {"hand": 2, "keypoint": 21})
-        if name == "hand_visibility":
-            return draft.visibility(key, "annotation/mano/visibility.pt", as_array(values), {"hand": 2})
-        if name in _ARRAYS:
-            return draft.tensor(key, *_ARRAYS[name])
-        if key not in draft.tracks:
-            track = draft.tracks[key] = self._new_track(name)
-            if isinstance(track, RasterTrack):
-                draft.schema_ids[key] = track.schema_id
-        return draft.tracks[key]
-
-    def _new_track(self, name: str) -> Track:
-        workspace, model_name = self._draft.workspace, self._meta["camera"]["model"]
-        model = CAMERAS[model_name]
-        if name == "intrinsic" and model.schema_id:
-            return self._draft.tensor(name, "camera/intrinsic.pt", model.schema_id)
-        if name == "distortion" and model.distortion:
-            shape = ("T", len(model.distortion))
-            return TensorTrack(workspace, "camera/distortion.pt", "float32", shape, ("T", "coefficient"), 1)
-        if name in ("intrinsic", "distortion"):
-            raise WarehouseError(
-                f"camera_model={model_name!r} takes no {name}; pass the right model to release.view()."
-            )
-        if name == "relations":
-            self._draft.schema_ids["contact"] = "contact/relations/v1"
-        makers: dict[str, Callable[[], Track]] = {
-            "rgb": lambda: RgbTrack(workspace, self._size, self._rgb_candidates),
-            "depth": lambda: DepthTrack(workspace, self._size),
-            "mask": lambda: MaskTrack(workspace, self._size, LABELS),
-            "foreground": lambda: MaskTrack(workspace, self._size, INTENSITY),
-            "polygons": lambda: RecordsTrack(workspace, "annotation/segment/polygons.jsonl", "instances"),
-            "labels": lambda: RecordsTrack(
-                workspace, "annotation/segment/instances.jsonl", "labels", with_validity=False
-            ),
-            "relations": lambda: RecordsTrack(workspace, "annotation/contact/relations.jsonl", "relations"),
-        }
-        return makers[name]()
+        if name not in INPUTS:
+            raise ValueError(f"name is {name!r}; it must be one of {', '.join(INPUTS)}")
+        if INPUTS[name][0] not in self._draft.without:
+            with self._draft.step(INPUTS[name][1]):
+                self._inputs.extend(name, values, valid, lambda frame: self._frame_source(None, frame))
 
     def copy_video(self, path: str | os.PathLike[str]) -> CopiedVideo:
         """Take the view's RGB from a video file: frame i is the i-th that a sequential, unrotated decode shows.
@@ -272,7 +170,7 @@ class ViewWriter:
             source, reason = SourceVideo(path), None
             self._copying = source
             self._first_source = self._first_source or source.path.name
-            track = self._track("rgb", None)
+            track = self._inputs.track("rgb", None)
             if isinstance(track, RgbTrack):
                 reason = track.copy_video(source)
         return CopiedVideo(source, reason)
@@ -283,7 +181,7 @@ class ViewWriter:
 
         `name` is an input of `write`, `segment`, `contact`, or `keypoints` for both uv and xyz.
         """
-        known = {name: (key,) for name, (_, key) in _INPUTS.items()} | {key: (key,) for _, key in _INPUTS.values()}
+        known = {name: (key,) for name, (_, key) in INPUTS.items()} | {key: (key,) for _, key in INPUTS.values()}
         keys = KEYPOINTS if name == "keypoints" else known.get(name)
         if keys is None:
             raise ValueError(f"name is {name!r}; it must be keypoints or one of {', '.join(known)}")

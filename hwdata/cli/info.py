@@ -1,18 +1,14 @@
-"""`hwdata info` and `hwdata seal`."""
-
-from pathlib import Path
-from typing import Annotated
+"""`hwdata info`."""
 
 import typer
 
-from hwdata.cli.terminal import describe_bytes, progress, say
+from hwdata.cli.arguments import AsJson, Root
+from hwdata.cli.terminal import describe_bytes, progress, say, say_list
 
-Root = Annotated[Path, typer.Argument(help="A warehouse, dataset, release, sequence or view folder.")]
-
-_LISTED = 10
+_MOST_COUNTED = 30
 
 
-def info(root: Root, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def info(root: Root, as_json: AsJson = False) -> None:
     """Say what a warehouse holds, and what of it is not downloaded."""
     import json
     from collections import Counter
@@ -32,21 +28,10 @@ def info(root: Root, as_json: Annotated[bool, typer.Option("--json", help="Print
         for name, value in vars(summary).items():
             title = name.replace("_", " ")
             if value and isinstance(value, Counter):
-                shown = [f"{key} ({count:,})" for key, count in value.most_common(3 * _LISTED)]
+                shown = [f"{key} ({count:,})" for key, count in value.most_common(_MOST_COUNTED)]
                 unit = "frames" if name == "splits" else "views"
                 say(f"  {title} ({unit}): {', '.join(shown)}{', ...' if len(value) > len(shown) else ''}")
             elif value and isinstance(value, list):
-                say("\n    ".join([f"  {title} ({len(value):,}):", *value[:_LISTED]]))
+                say_list(f"  {title} ({len(value):,}):", value, "    ")
     if any(summary.unreadable for summary in summaries):
         raise typer.Exit(1)
-
-
-def seal(root: Root) -> None:
-    """Record a release's files as they are now, after you edited some on purpose."""
-    from hwdata.contract.checksums import release_of
-    from hwdata.reading.discovery import find_views
-    from hwdata.writing.release import seal as seal_release
-
-    for release in dict.fromkeys(map(release_of, find_views(root))):
-        changed = seal_release(release)
-        say("\n  ".join([f"Sealed {release}; {len(changed):,} files in views had changed.", *changed[:_LISTED]]))
