@@ -51,11 +51,7 @@ def _rebuild(
 
 
 def _check_pickle(data: bytes, name: str) -> bytes:
-    """Refuse what would exhaust Python's unpickler.
-
-    It allocates a table as long as the highest memo index. It hashes keys by recursion, so a deeply nested one
-    overflows the stack, and each repeated reference can double the time.
-    """
+    """Refuse what no single tensor's pickle looks like. Each repeated reference can double the size of a value."""
     codes = [(code.name, index) for code, index, _ in genops(data)] if len(data) <= _MAX_PICKLE_BYTES else None
     if codes is None or sum(code.endswith(("GET", "DUP")) for code, _ in codes) > _MAX_REPEATS:
         raise WarehouseError(f"{name} holds far more than one tensor; save the tensor alone.")

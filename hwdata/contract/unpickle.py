@@ -4,11 +4,75 @@ import io
 import math
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from hwdata.contract.errors import WarehouseError
+
+_MAX_INNER_TUPLES = 1000
+
+
+class _WholeLines(io.BytesIO):
+    def readline(self, size: int | None = -1) -> bytes:
+        """The unpickler would take what is left of a cut line for a name."""
+        if not (line := super().readline(size)).endswith(b"\n"):
+            raise EOFError
+        return line
+
+
+class _Unpickler(pickle._Unpickler):
+    """Python's own unpickler, since the one in C has no hook for what it builds.
+
+    That one also allocates a table as long as the highest memo index, which a file can set to billions.
+    """
+
+    dispatch: ClassVar = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+    read: Callable[[int], bytes]
+
+    def __init__(self, data: bytes, name: object, allowed: Mapping[tuple[str, str], Any]) -> None:
+        super().__init__(_WholeLines(data), encoding="latin1")
+        self._name, self._allowed = name, allowed
+        self._inner: dict[int, tuple[int, object]] = {}  # Each is kept alive, so that its id stays its own.
+
+    def find_class(self, module: str, attribute: str) -> Any:
+        if (module, attribute) not in self._allowed:
+            raise WarehouseError(
+                f"{self._name} holds the pickled object {module}.{attribute}; loading it could run code, so it is "
+                "refused. Save plain arrays instead."
+            )
+        return self._allowed[module, attribute]
+
+    def count_inner_tuples(self) -> None:
+        """Keys are hashed and compared by recursion: nesting overflows the stack, and each repeat doubles the time."""
+        built, count = self.stack[-1], 0
+        for item in built:
+            if isinstance(item, (tuple, frozenset)):
+                count += 1 + self._inner.get(id(item), (0,))[0]
+        if count > _MAX_INNER_TUPLES:
+            raise WarehouseError(
+                f"{self._name} nests more tuples than the limit of {_MAX_INNER_TUPLES:,}. Save plain arrays instead."
+            )
+        if count:
+            self._inner[id(built)] = count, built
+
+    def load_bytearray(self) -> None:
+        """The inherited method fills as much memory as the file asks for before it reads any."""
+        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+
+def _counted(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load_and_count(unpickler: _Unpickler) -> None:
+        load(unpickler)
+        unpickler.count_inner_tuples()
+
+    return load_and_count
+
+
+for (_code,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.FROZENSET):
+    _Unpickler.dispatch[_code] = _counted(_Unpickler.dispatch[_code])
+_Unpickler.dispatch[pickle.BYTEARRAY8[0]] = _Unpickler.load_bytearray  # type: ignore[assignment]
 
 
 def unpickle(
@@ -25,21 +89,11 @@ def unpickle(
         allowed: What stands in for each global that the pickle may name.
         persistent_load: Resolves references to data kept outside the pickle.
     """
-
-    class Restricted(pickle.Unpickler):
-        def find_class(self, module: str, attribute: str) -> Any:
-            if (module, attribute) not in allowed:
-                raise WarehouseError(
-                    f"{name} holds the pickled object {module}.{attribute}; loading it could run code, so it is "
-                    "refused. Save plain arrays instead."
-                )
-            return allowed[module, attribute]
-
-        def persistent_load(self, reference: Any) -> Any:
-            return (persistent_load or super().persistent_load)(reference)
-
+    unpickler = _Unpickler(data, name, allowed)
+    if persistent_load:
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
     try:
-        return Restricted(io.BytesIO(data), encoding="latin1").load()
+        return unpickler.load()
     except WarehouseError:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
