@@ -22,6 +22,7 @@ from .toolkit import (
     Option,
     Unit,
     archive_stem,
+    index_matches,
     join_motion,
     move_points,
     provenance,
@@ -31,9 +32,11 @@ from .toolkit import (
     rotation_matrix,
     say,
     split_name,
+    take_rows,
     two_slots,
+    valid_policy,
+    write_world_hands,
 )
-from .toolkit.mocap import index_matches, write_world_hands
 
 _SEQUENCE = r"(?:.*/)?(?P<subject>s\d\d)/(?P<name>(?P<object>[a-z]+)_\w+)"
 _IMAGE_ZIP, _VIEW = re.compile(rf"{_SEQUENCE}\.zip"), re.compile(rf"{_SEQUENCE}/(?P<view>[0-8])/")
@@ -43,11 +46,10 @@ _MARGIN = 10  # The official splits use the image numbers from 10 to 10 before t
 _METRES = 0.001
 _PARTS = ("top", "bottom")  # By their label in parts.json.
 _AXIS = (0, 0, -1)
-_POLICY = {
-    "rule": "the image's number minus ioi_offset is a row of the annotation, and that row is finite",
-    "source": "raw_seqs has no official QA; is_valid of the processed files selects for evaluation and is not used",
-    "scope": "each frame",
-}
+_POLICY = valid_policy(
+    "the image's number minus ioi_offset is a row of the annotation, and that row is finite",
+    "raw_seqs has no official QA; is_valid of the processed files selects for evaluation and is not used",
+)
 
 
 class _Subject(msgspec.Struct):
@@ -65,13 +67,6 @@ class _Take(NamedTuple):
     labels: str
     object_id: str
     split: str
-
-
-def _at(values: Any, rows: np.ndarray) -> np.ndarray:
-    """These rows of `values`, with NaN for those that it does not have."""
-    values = np.asarray(values, np.float64)
-    padded = np.concatenate([values, np.full((1, *values.shape[1:]), np.nan)])
-    return padded[np.where((rows >= 0) & (rows < len(values)), rows, -1)]
 
 
 def _check_count(values: Any, count: int) -> None:
@@ -190,7 +185,7 @@ is computed from the files above.
                 self._write_hands(view, self.mano, take, rows, len(states), extrinsic, lens)
                 matched.append("mano")
             if take.labels and "objects" not in self.without:
-                self._write_object(view, take, _at(states, rows), extrinsic)
+                self._write_object(view, take, take_rows(states, rows), extrinsic)
                 matched.append(f"object/{take.object_id}/pose")
             for number, row in zip(numbers, rows.tolist(), strict=True):
                 name = f"{take.folder}{number:05d}.jpg"
@@ -212,9 +207,8 @@ is computed from the files above.
         return range(min(numbers), max(numbers) + 1)
 
     def _declare_camera(self, view: ViewWriter, source: dict[str, Any], intrinsic: str, extrinsic: str) -> None:
-        view.declare("intrinsic", provenance=provenance("source", intrinsic), source_locator=source)
-        described = provenance("source", f"{extrinsic}; the world is motion capture's frame")
-        view.declare("extrinsic", provenance=described, source_locator=source)
+        self.declare(view, "intrinsic", source, intrinsic, kind="source")
+        self.declare(view, "extrinsic", source, f"{extrinsic}; the world is motion capture's frame", kind="source")
 
     def _write_fixed_camera(
         self, view: ViewWriter, take: _Take, number: int, count: int
@@ -237,7 +231,7 @@ is computed from the files above.
             camera = self.raw.npy(name)
             intrinsic, distortion = np.reshape(camera["intrinsics"], (3, 3)), np.reshape(camera["dist8"], 8)
             _check_count(camera["R_k_cam_np"], count)
-            extrinsic = _at(rigid(camera["R_k_cam_np"], np.reshape(camera["T_k_cam_np"], (count, 3))), rows)
+            extrinsic = take_rows(rigid(camera["R_k_cam_np"], np.reshape(camera["T_k_cam_np"], (count, 3))), rows)
         view.write("intrinsic", repeat(intrinsic, len(rows)))
         view.write("distortion", repeat(distortion, len(rows)))
         view.write("extrinsic", extrinsic)
@@ -261,9 +255,9 @@ is computed from the files above.
                 hand = content[side]
                 _check_count(hand["rot"], count)
                 pose = mano.pose(side, hand["rot"], hand["pose"], pca=False, flat_hand_mean=False)
-                hands[side] = _at(join_motion(pose, hand["shape"], hand["trans"]), rows)
-        method, fields = "the mean pose added", {"source_locator": self.raw.locator(name), "valid_policy": _POLICY}
-        write_world_hands(view, mano, two_slots(**hands), extrinsic, lens, SMPLX_TIPS, method, **fields)
+                hands[side] = take_rows(join_motion(pose, hand["shape"], hand["trans"]), rows)
+        fields: dict[str, Any] = {"source_locator": self.raw.locator(name), "valid_policy": _POLICY}
+        write_world_hands(view, mano, two_slots(**hands), extrinsic, lens, SMPLX_TIPS, "the mean pose added", **fields)
 
     def _write_object(self, view: ViewWriter, take: _Take, states: np.ndarray, extrinsic: np.ndarray) -> None:
         source, folder = self.raw.locator(f"{take.labels}.object.npy"), self._templates(take)

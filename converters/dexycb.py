@@ -13,6 +13,7 @@ from hwdata.writing.release import ReleaseWriter
 from hwdata.writing.view import ViewWriter
 
 from .toolkit import (
+    BACKGROUND_CODE,
     MANOPTH_TIPS,
     SIDES,
     Converter,
@@ -31,6 +32,7 @@ from .toolkit import (
     rigid,
     say,
     two_slots,
+    valid_policy,
 )
 
 SERIALS = (
@@ -46,7 +48,7 @@ YCB_NAMES = (
 
 _TAKE = re.compile(r"(?:.*/)?(?P<subject>\d{8}-subject-(?P<number>\d\d))/(?P<take>\d{8}_\d{6})/(?:(?P<serial>\d+)/.*)?")
 _TAKES_OF_A_SUBJECT = 100
-_HAND_CODE, _BACKGROUND_CODE = 255, 254  # The source's background is 0, which the contract keeps for "unassigned".
+_HAND_CODE = 255
 _SPLIT_SOURCE = {"repository": "NVlabs/dex-ycb-toolkit", "file": "dex_ycb_toolkit/dex_ycb.py"}
 
 
@@ -85,7 +87,7 @@ def split_of(scheme: str, subject: int, position: int | None, serial: str) -> st
 
 
 def _policy(rule: str) -> dict[str, str]:
-    return {"rule": f"{rule}, and finite", "source": "the toolkit's README; there is no QA", "scope": "each frame"}
+    return valid_policy(f"{rule}, and finite", "the toolkit's README; there is no QA")
 
 
 class DexYCB(Converter):
@@ -178,10 +180,6 @@ Left out: `pose.npz` and `bop/` (the same poses again), the depth intrinsics (de
             self._write_hand(view, take, serial, labels, intrinsic)
             self._write_objects(view, take, serial, labels["pose_y"])
 
-    def _declare(self, view: ViewWriter, name: str, source: str, method: str, **fields: Any) -> None:
-        described = provenance("format_conversion", method)
-        view.declare(name, provenance=described, source_locator=self.raw.locator(source), **fields)
-
     def _write_camera(self, view: ViewWriter, take: _Take, serial: str) -> np.ndarray:
         intrinsics, extrinsics, _ = self._calibration_files(take, serial)
         with reading(intrinsics):
@@ -191,8 +189,8 @@ Left out: `pose.npz` and `bop/` (the same poses again), the depth intrinsics (de
             extrinsic = invert(rigid(np.reshape(self.raw.yaml(extrinsics)["extrinsics"][serial], (3, 4))))
         view.write("intrinsic", repeat(intrinsic, take.meta.num_frames))
         view.write("extrinsic", repeat(extrinsic, take.meta.num_frames))
-        self._declare(view, "intrinsic", intrinsics, "the colour camera's, which the toolkit takes as undistorted")
-        self._declare(view, "extrinsic", extrinsics, "inverted; the world is the master camera's frame")
+        self.declare(view, "intrinsic", intrinsics, "the colour camera's, which the toolkit takes as undistorted")
+        self.declare(view, "extrinsic", extrinsics, "inverted; the world is the master camera's frame")
         return intrinsic
 
     def _write_frames(self, view: ViewWriter, take: _Take, serial: str, sequence_id: str) -> dict[str, np.ndarray]:
@@ -200,7 +198,7 @@ Left out: `pose.npz` and `bop/` (the same poses again), the depth intrinsics (de
         raw, meta, folder = self.raw, take.meta, take.folder + serial
         hand, objects = f"hand_{meta.mano_sides[0]}", [YCB_NAMES[number - 1] for number in meta.ycb_ids]
         regions = [
-            {"mask_value": _BACKGROUND_CODE, "category_id": BACKGROUND, "source_instance_id": 0},
+            {"mask_value": BACKGROUND_CODE, "category_id": BACKGROUND, "source_instance_id": 0},
             {"mask_value": _HAND_CODE, "category_id": "hand", "entity_id": hand},
             *({"mask_value": n, "category_id": o, "entity_id": o} for n, o in zip(meta.ycb_ids, objects, strict=True)),
         ]
@@ -213,7 +211,7 @@ Left out: `pose.npz` and `bop/` (the same poses again), the depth intrinsics (de
             depth = f"{folder}/aligned_depth_to_color_{frame:06d}.png"
             with reading(labels):
                 content = raw.npz(labels)
-                mask = np.where(content["seg"] == 0, _BACKGROUND_CODE, content["seg"])
+                mask = np.where(content["seg"] == 0, BACKGROUND_CODE, content["seg"])
                 for key, shape in shapes.items():
                     arrays[key].append(content[key].reshape(shape))
             view.append(
@@ -226,14 +224,14 @@ Left out: `pose.npz` and `bop/` (the same poses again), the depth intrinsics (de
                 source_frame_id=frame,
                 sync_id=f"{sequence_id}/{frame}",
             )
-        self._declare(view, "rgb", folder, "color_*.jpg, copied")
-        self._declare(
+        self.declare(view, "rgb", folder, "color_*.jpg, copied")
+        self.declare(
             view, "depth", folder, "aligned_depth_to_color_*.png / 1000", depth_origin="measured", source_lossy=False
         )
-        self._declare(
+        self.declare(
             view, "segment", folder, "seg, with 0 recoded as 254", coverage={"kind": "full"}, source_lossy=False
         )
-        self._declare(view, "contact", f"{take.folder}meta.yml", "the take's target, on every frame, held or not yet")
+        self.declare(view, "contact", f"{take.folder}meta.yml", "the take's target, on every frame, held or not yet")
         return {key: np.array(frames) for key, frames in arrays.items()}
 
     def _write_hand(
@@ -247,7 +245,7 @@ Left out: `pose.npz` and `bop/` (the same poses again), the depth intrinsics (de
         check_residual(view, "joint_2d against projected joint_3d", uv, project(xyz, intrinsic), limit=2, unit="px")
         for name, key, values in (("keypoints_xyz", "joint_3d", xyz), ("keypoints_uv", "joint_2d", uv)):
             view.write(name, values)
-            self._declare(view, name, folder, f"{key} of labels_*.npz", valid_policy=_policy(f"{key} is not all -1"))
+            self.declare(view, name, folder, f"{key} of labels_*.npz", valid_policy=_policy(f"{key} is not all -1"))
         if self.mano is None:
             return
         shape, values = self._calibration_files(take, serial)[2], labels["pose_m"]
@@ -259,7 +257,7 @@ Left out: `pose.npz` and `bop/` (the same poses again), the depth intrinsics (de
         view.write("mano", motion)
         method = f"pose_m of labels_*.npz, PCA expanded and the mean pose added; betas of {shape}"
         policy = _policy("pose_m is not all 0")
-        self._declare(view, "mano", folder, method, model_profile=self.mano.profile, valid_policy=policy)
+        self.declare(view, "mano", folder, method, model_profile=self.mano.profile, valid_policy=policy)
 
     def _write_objects(self, view: ViewWriter, take: _Take, serial: str, poses: np.ndarray) -> None:
         for row, number in enumerate(take.meta.ycb_ids):

@@ -241,15 +241,13 @@ Left out: other image metadata, and every file that no option names.
                 if not (np.isfinite(matrix).all() and matrix[2].tolist() == [0, 0, 1] and matrix.diagonal().min() > 0):
                     raise WarehouseError(f"{files.intrinsic} is not a pinhole K: expected fx 0 cx, 0 fy cy, 0 0 1.")
                 view.write("intrinsic", repeat(matrix, count))
-                source = self._calibration.locator(files.intrinsic)
-                view.declare("intrinsic", provenance=provenance("source", "as given"), source_locator=source)
+                self.declare(view, "intrinsic", self._calibration.locator(files.intrinsic), "as given", kind="source")
             if files.poses:
                 view.write("extrinsic", self._extrinsics(files.poses))
-                method = provenance("format_conversion", "the inverse of each camera-to-world pose")
-                view.declare("extrinsic", provenance=method, source_locator=raw.locator(files.poses[0]))
+                self.declare(view, "extrinsic", files.poses[0], "the inverse of each camera-to-world pose")
             if files.depth:
-                method = provenance("format_conversion", f"value / {self.depth_scale:g}; 0 and 65535 are no reading")
-                view.declare("depth", provenance=method, source_locator=raw.locator(files.depth[0]), source_lossy=False)
+                method = f"value / {self.depth_scale:g}; 0 and 65535 are no reading"
+                self.declare(view, "depth", files.depth[0], method, source_lossy=False)
             view.declare("rgb", provenance=provenance("format_conversion", "the images' stored pixels"))
             for frame, name in enumerate(files.rgb):
                 paired = {key: names[frame] for key, names in (("depth", files.depth), ("pose", files.poses)) if names}

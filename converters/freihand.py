@@ -186,19 +186,18 @@ and `anno/` (undocumented), and `colormap`, `facemap` and `verts_offset_map` (no
 
     def _declare_masks(self, view: ViewWriter, subset: _Subset) -> None:
         coverage = {"kind": "selected_entities", "entities": ["hand_right"]}
-        view.declare("segment", source_locator=self.raw.locator(subset.masks), coverage=coverage)
         if subset.name == "training":
-            described = provenance("format_conversion", "the decoded gray values of the mask's JPEG")
-            view.declare("segment", provenance=described, entity_id="hand_right", source_lossy=True)
+            method = "the decoded gray values of the mask's JPEG"
+            fields: dict[str, Any] = {"entity_id": "hand_right", "source_lossy": True}
         else:
-            described = provenance("format_conversion", "segmap, with 0 recoded as 254")
-            view.declare("segment", provenance=described, segmentation_type="semantic", source_lossy=False)
+            method, fields = "segmap, with 0 recoded as 254", {"segmentation_type": "semantic", "source_lossy": False}
+        self.declare(view, "segment", subset.masks, method, coverage=coverage, **fields)
 
     def _write_labels(self, view: ViewWriter, subset: _Subset, rows: np.ndarray) -> None:
         def write(name: str, values: np.ndarray, key: str, kind: str, method: str, **fields: Any) -> None:
             source = self.raw.locator(subset.file(key), row="each frame's annotation_row")
             view.write(name, values)
-            view.declare(name, provenance=provenance(kind, method), source_locator=source, **fields)
+            self.declare(view, name, source, method, kind=kind, **fields)
 
         intrinsic = subset.labels["K"][rows]
         write("intrinsic", intrinsic, "K", "source", "as stored")

@@ -28,6 +28,7 @@ from .toolkit import (
     repeat,
     rigid,
     say,
+    valid_policy,
 )
 
 _INTRINSIC, _POSES = "calibration/rgb_intrinsic.json", "slam_poses.txt"
@@ -194,10 +195,9 @@ the measurements (no component) and `quality_report/` (it bears on no converted 
         world_from_camera = rigid(quaternion_matrix(body[:, 3:], "xyzw"), body[:, :3]) @ self._body_from_camera
         view.write("extrinsic", nan_where(frozen, invert(world_from_camera)))
         method = "the nearest SLAM pose times --camera-pose, inverted; the world is where the head unit was started"
+        rule = "a SLAM pose lies within 4 ms, and the track is not frozen"
         policy = {
-            "rule": "a SLAM pose lies within 4 ms, and the track is not frozen",
-            "source": "the dataset card says that the track froze at times; there is no QA",
-            "scope": "each frame",
+            **valid_policy(rule, "the dataset card says that the track froze at times; there is no QA"),
             "local_excluded_frame_indices": np.flatnonzero(frozen).tolist(),
             "local_exclusion_reason": "the pose is exactly a neighbouring frame's, which a worn camera's never is",
         }

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +27,7 @@ from .toolkit import (
     reading,
     repeat,
     say,
+    valid_policy,
 )
 
 OBJECTS = ("book", "espresso", "lotion", "spray", "milk", "cocoa", "chips", "cappuccino")  # Classes 1 to 8.
@@ -53,7 +53,7 @@ def _sequence_id(match: re.Match[str]) -> str:
 
 
 def _policy(rule: str, scope: str) -> dict[str, str]:
-    return {"rule": f"{rule}, and finite", "source": "the dataset's README; there is no QA", "scope": scope}
+    return valid_policy(f"{rule}, and finite", "the dataset's README; there is no QA", scope)
 
 
 class _Files:
@@ -178,17 +178,13 @@ Left out: `rgb256` (a resized copy), and verb and action labels (out of scope; t
             source=self.raw.locator(folder),
         ) as view:
             view.write("intrinsic", repeat(pinhole(*lens), files.count))
-            self._declare(view, "intrinsic", calibration, "fx fy cx cy, which the official player takes as undistorted")
+            self.declare(view, "intrinsic", calibration, "fx fy cx cy, which the official player takes as undistorted")
             view.write("extrinsic", invert(files.numbers("cam_pose").reshape(-1, 4, 4)))
-            self._declare(view, "extrinsic", files.of("cam_pose"), "inverted; the world is the take's own")
+            self.declare(view, "extrinsic", files.of("cam_pose"), "inverted; the world is the take's own")
             self._write_hands(view, files, pinhole(*lens))
             if "objects" not in self.without:
                 self._write_objects(view, files)
             self._write_frames(view, files, unit)
-
-    def _declare(self, view: ViewWriter, name: str, source: str, method: str, **fields: Any) -> None:
-        described = provenance("derived" if name == "keypoints_uv" else "format_conversion", method)
-        view.declare(name, provenance=described, source_locator=self.raw.locator(source), **fields)
 
     def _write_frames(self, view: ViewWriter, files: _Files, unit: Unit) -> None:
         has_images = files.has("rgb") or files.has("depth")
@@ -202,8 +198,8 @@ Left out: `rgb256` (a resized copy), and verb and action labels (out of scope; t
                 source_frame_id=frame,
                 sync_id=f"{unit.sequence_id}/{frame}",
             )
-        self._declare(view, "rgb", files.of("rgb"), "the PNG files' pixels")
-        self._declare(view, "depth", files.of("depth"), "divided by 1000", depth_origin="measured", source_lossy=False)
+        self.declare(view, "rgb", files.of("rgb"), "the PNG files' pixels")
+        self.declare(view, "depth", files.of("depth"), "divided by 1000", depth_origin="measured", source_lossy=False)
         if not has_images:
             say(f"{unit.cameras[0]} has no images in RAW, so its view holds labels only.")
             for name in ("rgb", "depth"):
@@ -214,8 +210,10 @@ Left out: `rgb256` (a resized copy), and verb and action labels (out of scope; t
         policy = _policy("the hand's flag is 1", "each hand on each frame; one flag for all its values")
         view.write("keypoints_xyz", xyz)
         view.write("keypoints_uv", project(xyz, intrinsic))
-        self._declare(view, "keypoints_xyz", source, "hand_pose, in its own order", valid_policy=policy)
-        self._declare(view, "keypoints_uv", source, "hand_pose, projected by the intrinsic", valid_policy=policy)
+        self.declare(view, "keypoints_xyz", source, "hand_pose, in its own order", valid_policy=policy)
+        self.declare(
+            view, "keypoints_uv", source, "hand_pose, projected by the intrinsic", kind="derived", valid_policy=policy
+        )
         if "mano" in self.without:
             return
         values, source = files.hands("hand_pose_mano"), files.of("hand_pose_mano")
@@ -226,7 +224,7 @@ Left out: `rgb256` (a resized copy), and verb and action labels (out of scope; t
         view.write("mano", motion)
         method = f"reordered; {'' if self.mano else 'not '}compared with hand_pose"
         profile = model_profile(left_shapedirs_fix=False)
-        self._declare(view, "mano", source, method, model_profile=profile, valid_policy=policy)
+        self.declare(view, "mano", source, method, model_profile=profile, valid_policy=policy)
 
     def _write_objects(self, view: ViewWriter, files: _Files) -> None:
         (posed, poses), (boxed, boxes) = files.objects("obj_pose_rt"), files.objects("obj_pose")
@@ -236,10 +234,8 @@ Left out: `rgb256` (a resized copy), and verb and action labels (out of scope; t
             pose = nan_where(posed != number, poses.reshape(-1, 4, 4))
             points = nan_where(boxed != number, boxes.reshape(-1, 21, 3))
             mesh = self._mesh(name)
-            centre, title = (
-                move_points(pose, self._centres[name]),
-                f"{name}: obj_pose's centre against the posed mesh's",
-            )
+            centre = move_points(pose, self._centres[name])
+            title = f"{name}: obj_pose's centre against the posed mesh's"
             check_residual(view, title, centre, points[:, :1], limit=0.05, unit="m")
             thing = view.add_object(name, source=source, category_id=name, source_object_id=number)
             thing.add_mesh(name, **self.raw.mesh(mesh))

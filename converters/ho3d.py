@@ -32,6 +32,7 @@ from .toolkit import (
     rotation_matrix,
     say,
     two_slots,
+    valid_policy,
 )
 
 _SPLITS = {"train": "train", "evaluation": "test"}
@@ -47,7 +48,7 @@ _FIELDS = {
 }
 _HAND_CODE, _OBJECT_CODE = 1, 2
 _FRAMES_TO_MEET, _MEETING_METRES = 16, 0.02
-_POLICY = {"rule": "listed, not None, and finite", "source": "train.txt and evaluation.txt", "scope": "each frame"}
+_POLICY = valid_policy("listed, not None, and finite", "train.txt and evaluation.txt")
 
 
 @dataclass
@@ -97,7 +98,7 @@ with the one view `0`. `evaluation` is the split `test`. The source has no times
 | `camMat` | `intrinsic` |
 | `calibration/` (v3) | `extrinsic`, inverted, if it brings the wrists of a recording's views together |
 | `handPose`, `handBeta`, `handTrans` | `mano`, turned about the wrist out of OpenGL's axes; training only |
-| `handJoints3D`, `evaluation_xyz.json` | keypoints, `mano21/v1`, with uv projected. |
+| `handJoints3D`, `evaluation_xyz.json` | keypoints, `mano21/v1`, with uv projected |
 | `objRot`, `objTrans`, `objCorners3DRest` | the object's pose, and its box's corners as template keypoints |
 | `<objName>/textured_simple.obj` | its mesh, if RAW holds YCB's models |
 | `handVertContact` (v3) | the region of MANO's vertices within 4 mm of the object |
@@ -144,14 +145,13 @@ Left out: v2's masks (JPEGs, which would need a threshold), `handVertDist` (its 
         listing = raw.find(f"{subset}.txt", required=bool(raw.glob(f"**/{subset}/*/rgb/")))
         if not listing:
             return
-        root, lines = listing.removesuffix(".txt"), raw.lines(listing)
+        root = listing.removesuffix(".txt")
         if not raw.glob("*/rgb/", root):
             say(f"RAW has {listing}, but none of its images, so it is passed over.")
             return
         listed: dict[str, dict[str, int]] = defaultdict(dict)
-        for row, line in enumerate(lines or [""]):
-            if not (match := re.fullmatch(r"(\w+)/(\d+)", line)):
-                raise WarehouseError(f"{listing} holds {line[:80]!r}, where <sequence>/<number> was expected.")
+        lines = raw.listing(listing, r"(\w+)/(\d+)", "<sequence>/<number>")
+        for row, match in enumerate(lines):
             listed[match[1]][match[2]] = row
         if unlisted := [name for name in raw.folders(root) if name not in listed]:
             say(f"{listing} lists no frame of {', '.join(unlisted)}, which is passed over.")
@@ -228,16 +228,13 @@ Left out: v2's masks (JPEGs, which would need a threshold), `handVertDist` (its 
             self._write_object(view, clip, labels)
             self._write_frames(view, clip, images)
 
-    def _declare(self, view: ViewWriter, name: str, source: str, kind: str, method: str, **fields: Any) -> None:
-        view.declare(name, provenance=provenance(kind, method), source_locator=self.raw.locator(source), **fields)
-
     def _write_camera(self, view: ViewWriter, clip: _Clip, intrinsic: np.ndarray) -> None:
         view.write("intrinsic", intrinsic)
         view.declare("intrinsic", provenance=provenance("source", "camMat"))
         view.report |= clip.report
         if clip.extrinsic:
             view.write("extrinsic", repeat(invert(self.raw.numbers(clip.extrinsic, 16).reshape(4, 4)), len(intrinsic)))
-            self._declare(view, "extrinsic", clip.extrinsic, "format_conversion", "inverted; the world is the rig's")
+            self.declare(view, "extrinsic", clip.extrinsic, "inverted; the world is the rig's")
 
     def _read_truth(self, view: ViewWriter, clip: _Clip, frames: list[str], wrists: np.ndarray) -> np.ndarray:
         """The evaluation set's joints. Their axes and order are undocumented, so both are checked."""
@@ -263,8 +260,8 @@ Left out: v2's masks (JPEGs, which would need a threshold), `handVertDist` (its 
         view.write("keypoints_xyz", xyz)
         view.write("keypoints_uv", project(xyz, labels["camMat"]))
         method = f"MANO's joints and the tip vertices {list(_TIPS[1])}, reordered, with Y and Z negated"
-        self._declare(view, "keypoints_xyz", clip.truth or meta, "format_conversion", method, valid_policy=_POLICY)
-        self._declare(view, "keypoints_uv", clip.truth or meta, "derived", "xyz, projected", valid_policy=_POLICY)
+        self.declare(view, "keypoints_xyz", clip.truth or meta, method, valid_policy=_POLICY)
+        self.declare(view, "keypoints_uv", clip.truth or meta, "xyz, projected", kind="derived", valid_policy=_POLICY)
         if self.mano and clip.subset == "evaluation":
             view.unavailable("mano", "the source withholds it for the evaluation set")
         elif self.mano:
@@ -339,12 +336,12 @@ Left out: v2's masks (JPEGs, which would need a threshold), `handVertDist` (its 
                 values |= {"mask": self._read_mask(f"{clip.masks}{frame}.png", size), "labels": regions}
             with reading(image):
                 view.append(rgb=self.raw.read(image), depth=depth, source=self.raw.locator(image), **values)
-        self._declare(view, "rgb", f"{clip.folder}rgb", "source", "the images, unchanged")
+        self.declare(view, "rgb", f"{clip.folder}rgb", "the images, unchanged", kind="source")
         declared: dict[str, Any] = {"depth_origin": "measured", "source_lossy": False}
         method = f"(R + 256 G) * {_METRES_PER_STEP} m"
-        self._declare(view, "depth", f"{clip.folder}depth", "format_conversion", method, **declared)
+        self.declare(view, "depth", f"{clip.folder}depth", method, **declared)
         if clip.masks:
             coverage = {"kind": "selected_entities", "entities": ["hand_right", clip.thing]}
             declared = {"coverage": coverage, "source_lossy": False, "valid_policy": _POLICY}
             method = "the source's rendering of the poses, enlarged by repeating its pixels; blends are unassigned"
-            self._declare(view, "segment", clip.masks, "derived", method, **declared)
+            self.declare(view, "segment", clip.masks, method, kind="derived", **declared)

@@ -31,13 +31,14 @@ from .toolkit import (
     rigid,
     say,
     split_name,
+    valid_policy,
 )
 
 _WRIST_FIRST = [20, 3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12, 19, 18, 17, 16]
 _ROWS = np.add([[21], [0]], _WRIST_FIRST)  # The source has the right hand first.
 _FIT_LIMIT_METRES = 0.05  # The joints are not MANO's, and single takes are known to be 4 cm off.
-_JOINT_POLICY = {"rule": "joint_valid is set, and finite", "source": "*_joint_3d.json", "scope": "each keypoint"}
-_MANO_POLICY = {"rule": "the record is there, not null, and finite", "source": "there is no QA", "scope": "each hand"}
+_JOINT_POLICY = valid_policy("joint_valid is set, and finite", "*_joint_3d.json", "each keypoint")
+_MANO_POLICY = valid_policy("the record is there, not null, and finite", scope="each hand")
 
 
 class _Index(msgspec.Struct):
@@ -236,7 +237,7 @@ it gives no visibility), `subject.txt` and RootNet's outputs.
         def write(name: str, values: np.ndarray, file: str, kind: str, method: str, **fields: Any) -> None:
             source = self.raw.locator(f"{split.prefix}{file}.json", key=str(capture))
             view.write(name, values)
-            view.declare(name, provenance=provenance(kind, method), source_locator=source, **fields)
+            self.declare(view, name, source, method, kind=kind, **fields)
 
         with reading(f"{split.prefix}camera.json"):
             rig = split.cameras[str(capture)]

@@ -1,6 +1,5 @@
 """OakInk2: long two-handed tasks under motion capture, before 3 fixed cameras and a worn one."""
 
-import io
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwdata.contract.errors import NotDownloadedError, WarehouseError
-from hwdata.contract.wavefront import dependencies, format_obj, parse_obj
 from hwdata.writing.objects import ObjectWriter
 from hwdata.writing.release import ReleaseWriter
 from hwdata.writing.view import ViewWriter
@@ -26,15 +24,19 @@ from .toolkit import (
     UsageError,
     archive_stem,
     axis_angle,
+    index_matches,
     join_motion,
+    obj_mesh,
+    ply_mesh,
     provenance,
     quaternion_matrix,
     reading,
+    require,
     safe_id,
     say,
-    split_name,
+    valid_policy,
+    write_world_hands,
 )
-from .toolkit.mocap import index_matches, write_world_hands
 from .toolkit.pickled_tensors import TENSOR_GLOBALS
 
 _KEY = r"(?P<scene>scene_\d\d__\w+)(?:/|\+\+|%2[Bb]%2[Bb])(?P<take>[\w-]+)"
@@ -43,11 +45,10 @@ _VIEW = re.compile(rf"(?:.*/)?{_KEY}/(?:.*/)?(?P<serial>\d+)/")
 _UNUSED = re.compile(r"(^|/)((program\w*|object_preview)(\.tar|/)|affordance_part/)")
 _VIEW_TYPES = {"egocentric": "ego", "allocentric_top": "exo", "allocentric_left": "exo", "allocentric_right": "exo"}
 _DROPPED_SHARE = 0.02  # A view that lacks more of its images is taken for an incomplete download.
-_POLICY = {
-    "rule": "the image's frame id has a record and an extrinsic, and both are finite",
-    "source": "the source has no QA and documents no placeholder",
-    "scope": "each frame",
-}
+_POLICY = valid_policy(
+    "the image's frame id has a record and an extrinsic, and both are finite",
+    "the source has no QA and documents no placeholder",
+)
 
 
 class _Take(NamedTuple):
@@ -95,19 +96,6 @@ def _world_motion(mano: Mano, records: Mapping[int, Any], frames: list[int]) -> 
     return motion
 
 
-def _ply_as_obj(data: bytes) -> bytes:
-    try:
-        import trimesh
-    except ImportError as error:
-        raise WarehouseError(
-            "reading PLY needs trimesh: pip install 'hwdata[oakink2]', or go on with --without objects."
-        ) from error
-    mesh: Any = trimesh.load(io.BytesIO(data), "ply", process=False, fix_texture=False, skip_materials=True)
-    if not len(getattr(mesh, "faces", ())):
-        raise ValueError("it has no faces")
-    return mesh.export(file_type="obj", include_normals=False, include_texture=False, header=None).encode()
-
-
 class OakInk2(Converter):
     """OakInk2: the tars of data/, the pickles of anno_preview/ and object_raw.tar, or the unpacked tree."""
 
@@ -119,7 +107,8 @@ class OakInk2(Converter):
     notes = """
 A recording is the sequence `<scene>__<subject>++seq__<hash>__<date>`, and each camera's serial a view. An image's
 number is its frame id in the 120 Hz motion capture, and equal ids are the same instant. The source has no timestamps.
-The download has no split; with `--splits`, it is that of the authors' OakInk2-TaMF.
+The views are dense, since no image is left out: `source_frame_id` is the image's name, and `annotation_matches` has
+the id. The download has no split; with `--splits`, it is that of the authors' OakInk2-TaMF.
 
 | raw | shared |
 |---|---|
@@ -180,6 +169,8 @@ of a task step are not contact), and the `affordance_part` meshes (their frame i
             raise NotDownloadedError(
                 f"{self.given} holds no meshes; put object_{self.meshes}.tar there, or go on with --without objects."
             )
+        if self.raw.glob("*/*.ply", self.models):
+            require("oakink2", "trimesh")
         described = self.models.removesuffix("align_ds/") + "obj_desc.json"
         self.tree_file, attributes = map(self._nearest, ("**/object_part_tree.json", "**/object_affordance.json"))
         self.descriptions, self.attributes = self._table(described, dict), self._table(attributes, dict)
@@ -195,11 +186,9 @@ of a task step are not contact), and the `affordance_part` meshes (their frame i
         if self.splits:
             lists = self.open_other(self.splits)
             for split in ("train", "val", "test"):
-                for line in lists.lines(name := lists.find(f"{split}.txt")):
-                    if not (match := re.fullmatch(_KEY, line)):
-                        raise WarehouseError(f"{name}: {line[:100]!r} is not a sequence's key; keep one on each line.")
+                for match in lists.listing(name := lists.find(f"{split}.txt"), _KEY, "a sequence's key"):
                     if splits.setdefault(_sequence_id(match), split) != split:
-                        raise WarehouseError(f"{name}: {line} is in another split too; restore the lists.")
+                        raise WarehouseError(f"{name}: {match[0]} is in another split too; restore the lists.")
         return splits
 
     def _read_labels(self, name: str) -> _Labels:
@@ -259,7 +248,7 @@ of a task step are not contact), and the `affordance_part` meshes (their frame i
             view.append(
                 rgb=self.raw.read(images[frame]) if frame in images else None,
                 source=self.raw.locator(images.get(frame, folder)),
-                source_frame_id=frame,
+                source_frame_id=f"{frame:06d}",  # Its name: the number counts frames of motion capture.
                 sync_id=f"{sequence_id}/{frame}",
                 annotation_matches=index_matches((key for key, found in matched.items() if found[row]), frame) or None,
             )
@@ -275,11 +264,10 @@ of a task step are not contact), and the `affordance_part` meshes (their frame i
             ("extrinsic", "cam_extr", extrinsic, "cam_extr; the world is motion capture's frame"),
         ):
             view.write(component, values)
-            source = self.raw.locator(name, key=f"{key}/{camera}")
-            view.declare(component, provenance=provenance("source", method), source_locator=source)
+            self.declare(view, component, self.raw.locator(name, key=f"{key}/{camera}"), method, kind="source")
         if self.mano and labels.motion is not None:
             method = "quaternions to axis-angle, and the rest wrist taken from tsl"
-            fields = {"source_locator": self.raw.locator(name, key="raw_mano"), "valid_policy": _POLICY}
+            fields: dict[str, Any] = {"source_locator": self.raw.locator(name, key="raw_mano"), "valid_policy": _POLICY}
             write_world_hands(view, self.mano, labels.motion, extrinsic, (intrinsic,), MANOPTH_TIPS, method, **fields)
             written["mano"] = labels.motion
         for part, pose in labels.poses.items():
@@ -298,19 +286,7 @@ of a task step are not contact), and the `affordance_part` meshes (their frame i
             raise WarehouseError(
                 f"{folder} holds {len(found)} OBJ or PLY files, not one; download object_{self.meshes}.tar again."
             )
-        name, mesh = found[0], self.raw.mesh(found[0])
-        with reading(name):
-            if name.endswith(".ply"):
-                mesh["obj"] = _ply_as_obj(mesh["obj"])
-                return mesh | {"provenance": provenance("format_conversion", "PLY to OBJ")}
-            try:
-                for path in dependencies(split_name(name)[1], mesh["read"]):
-                    mesh["read"](path)
-            except NotDownloadedError:  # The toolkit never opens materials, so nothing says that they are shipped.
-                say(f"{name} names a material or texture that RAW lacks, so only its geometry is kept.")
-                mesh["obj"] = format_obj(*parse_obj(mesh["obj"], name))
-                return mesh | {"provenance": provenance("format_conversion", "vertices and faces only")}
-        return mesh | {"provenance": provenance("source", "copied")}
+        return (ply_mesh if found[0].endswith(".ply") else obj_mesh)(self.raw, found[0])
 
     def _write_whole(self, thing: ObjectWriter, part: str, mesh_ref: str) -> None:
         """The containment tree that holds `part`. Its other tracked parts are objects of their own."""

@@ -21,13 +21,15 @@ from .toolkit import (
     check_residual,
     join_motion,
     pinhole,
-    project,
+    ply_vertices,
     provenance,
     reading,
     rigid,
     safe_id,
     say,
     two_slots,
+    valid_policy,
+    write_world_hands,
 )
 
 _TEST = ("m--20221215--0949--RNS217", "m--20221216--0953--NKC880", "m--20230317--1130--QZX685")
@@ -94,20 +96,6 @@ class _Clip(Sequence[str]):
         return (*pictures, self.calibration(frame), *(self.fit(frame, side) for side in SIDES))[kind]
 
 
-def _ply_vertices(data: bytes) -> np.ndarray:
-    """`[V,3]` from a PLY file whose first element is vertices that begin with x, y and z."""
-    header, body = re.split(rb"end_header *\r?\n", data, maxsplit=1)
-    encoding, count, properties = re.findall(
-        r"format (\w+).*?element vertex (\d+)\s+((?:property \w+ \w+\s+)+)", header.decode("latin1"), re.DOTALL
-    )[0]
-    kinds = [{"float": "f4", "uchar": "u1"}.get(kind, kind) for kind in properties.split()[1::3]]
-    if encoding == "ascii":
-        return np.array(body.split()[: int(count) * len(kinds)], float).reshape(-1, len(kinds))[:, :3]
-    order: Any = "<" if encoding == "binary_little_endian" else ">"
-    rows = np.frombuffer(body, np.dtype([("", kind) for kind in kinds]).newbyteorder(order), int(count))
-    return np.stack([rows[f"f{axis}"] for axis in range(3)], 1)
-
-
 class ReInterHand(Converter):
     """Re:InterHand: the captures' folders, or one of them, with the .tar.gzaa parts as downloaded or unpacked."""
 
@@ -143,13 +131,8 @@ valid), `frame_list_orig.txt`, and 30 fps images that `frame_list.txt` does not 
     def _frame_list(self, root: str) -> tuple[dict[int, str], dict[str, list[int]]]:
         """Each frame's segment, and each segment's frames in order."""
         if root not in self._lists:
-            name, segments, frames = f"{root}frame_list.txt", {}, defaultdict(list)
-            for line in self.raw.lines(name) or [""]:
-                if not (match := re.fullmatch(r"(\S+)\s+([0-9]+)", line)):
-                    raise WarehouseError(
-                        f"{name} needs a segment and a frame number on each line, found {line[:80]!r}."
-                    )
-                segments[int(match[2])] = safe_id(match[1])
+            lines = self.raw.listing(f"{root}frame_list.txt", r"(\S+)\s+([0-9]+)", "a segment and a frame number")
+            segments, frames = {int(line[2]): safe_id(line[1]) for line in lines}, defaultdict(list)
             for frame in sorted(segments):
                 frames[segments[frame]].append(frame)
             self._lists[root] = segments, dict(frames)
@@ -239,7 +222,7 @@ valid), `frame_list_orig.txt`, and 30 fps images that `frame_list.txt` does not 
         source = self.raw.locator(clip.folder("cam_params") if clip.camera == _EGO else names[0])
         methods = {"intrinsic": "focal, princpt and any D", "extrinsic": "R and t / 1000; the world is the capture's"}
         for name, method in methods.items():
-            view.declare(name, provenance=provenance("format_conversion", method), source_locator=source)
+            self.declare(view, name, source, method)
         return camera
 
     def _world_motion(self, clip: _Clip, mano: Mano, frames: list[int]) -> np.ndarray:
@@ -261,24 +244,25 @@ valid), `frame_list_orig.txt`, and 30 fps images that `frame_list.txt` does not 
         for slot, side in enumerate(SIDES):
             if self.raw.exists(name := f"{clip.root}mano_fits/meshes/{clip.mesh_frame}_{side}.ply"):
                 with reading(name):
-                    stored[0, slot] = _ply_vertices(self.raw.read(name)) / 1000
+                    stored[0, slot] = ply_vertices(self.raw.read(name)) / 1000
         check_residual(view, "meshes against MANO", posed, stored, limit=0.002, unit="m")
 
     def _write_hands(
         self, view: ViewWriter, clip: _Clip, mano: Mano, camera: dict[str, np.ndarray], model: str
     ) -> None:
         self._check_meshes(view, clip, mano)
-        motion = mano.to_camera(self._world_motion(clip, mano, clip.frames.tolist()), camera["extrinsic"])
-        view.write("mano", motion)
-        method = "the mean pose added, and moved from the world to the camera frame about the wrist"
-        view.declare("mano", provenance=provenance("format_conversion", method), model_profile=mano.profile)
-        xyz = mano.write_keypoints(view, motion, _TIPS, regress=True)
-        uv = project(xyz, camera["intrinsic"], camera.get("distortion"), model)
-        view.write("keypoints_uv", uv, xyz[..., 2] > 0)
-        view.declare("keypoints_uv", provenance=provenance("derived", "keypoints_xyz, projected; invalid where Z <= 0"))
-        policy = {"rule": "the hand has a finite fit", "source": "there is no QA", "scope": "each frame and hand"}
-        for name in ("mano", "keypoints"):
-            view.declare(name, source_locator=self.raw.locator(f"{clip.root}mano_fits/params"), valid_policy=policy)
+        write_world_hands(
+            view,
+            mano,
+            self._world_motion(clip, mano, clip.frames.tolist()),
+            camera["extrinsic"],
+            (camera["intrinsic"], camera.get("distortion"), model),
+            _TIPS,
+            "the mean pose added",
+            regress=True,
+            source_locator=self.raw.locator(f"{clip.root}mano_fits/params"),
+            valid_policy=valid_policy("the hand has a finite fit", scope="each frame and hand"),
+        )
 
     def _write_frames(self, view: ViewWriter, clip: _Clip, capture: str) -> None:
         raw, frames = self.raw, clip.frames.tolist()

@@ -18,7 +18,6 @@ from .toolkit import (
     check_residual,
     depth_to_metres,
     project,
-    provenance,
     reading,
     say,
     shard_option,
@@ -192,8 +191,7 @@ Left out: the example viewers and any second copy of the annotations. The source
 
     def _declare_images(self, view: ViewWriter, subset: _Subset) -> None:
         def declare(name: str, kind: str, method: str, **fields: Any) -> None:
-            described, source = provenance("format_conversion", method), self.raw.locator(subset.folder + kind)
-            view.declare(name, provenance=described, source_locator=source, source_lossy=False, **fields)
+            self.declare(view, name, subset.folder + kind, method, source_lossy=False, **fields)
 
         declare("rgb", "color", "the PNGs' pixels")
         declare("segment", "mask", "0 recoded as 254", segmentation_type="semantic", coverage={"kind": "full"})
@@ -207,7 +205,7 @@ Left out: the example viewers and any second copy of the annotations. The source
     def _write_labels(self, view: ViewWriter, subset: _Subset, rows: range) -> None:
         intrinsic, xyz, uv = subset.intrinsic[rows], subset.xyz[rows], subset.uv[rows]
         check_residual(view, "uv against projected xyz", uv, project(xyz, intrinsic), limit=2, unit="px")
-        reordered = provenance("format_conversion", "each finger reversed, to run from base to tip")
+        reordered = "format_conversion", "each finger reversed, to run from base to tip"
         for name, key, values in (
             ("intrinsic", "K", intrinsic),
             ("keypoints_xyz", "xyz", xyz),
@@ -215,6 +213,6 @@ Left out: the example viewers and any second copy of the annotations. The source
             ("keypoints_visibility", "uv_vis", subset.visible[rows]),
         ):
             view.write(name, values)
-            described = provenance("source", "as stored") if key == "K" else reordered
-            view.declare(name, provenance=described, source_locator=self.raw.locator(subset.annotations, key=key))
+            kind, method = ("source", "as stored") if key == "K" else reordered
+            self.declare(view, name, self.raw.locator(subset.annotations, key=key), method, kind=kind)
         view.declare("keypoints", keypoint_schema="rhd21/v1")

@@ -14,7 +14,7 @@ from hwdata.contract.errors import NotDownloadedError, WarehouseError
 from hwdata.writing.release import ReleaseWriter
 from hwdata.writing.view import ViewWriter
 
-from .toolkit import Converter, Failure, Unit, archive_stem, provenance, reading, say, split_name
+from .toolkit import Converter, Failure, Unit, archive_stem, provenance, reading, say, split_name, valid_policy
 
 # The contact targets that the official VISOR-HOS toolkit corrects: by video and frame, the left hand's and the right's.
 CORRECTED_TARGETS = {
@@ -258,27 +258,25 @@ at 854x480, without images), `frame_mapping.json` (it only leads to another data
                 row: dict[str, Any] = {"source": raw.locator(image), "timestamp_ns": times.get(name)}
                 with reading(image):
                     view.append(rgb=raw.read(image), source_frame_id=frame, **row, **labels)
-            view.declare(
-                "rgb", provenance=provenance("format_conversion", "copied"), source_locator=raw.locator(folder)
-            )
+            self.declare(view, "rgb", folder, "copied")
             self._declare_annotations(view, annotator, bool(records))
         if lost := annotator.counts["contact_targets_not_found"]:
             say(f"{lost} of its contacts name a mask that is not in their frame; their status is unknown.")
 
     def _declare_annotations(self, view: ViewWriter, annotator: _Annotator, annotated: bool) -> None:
         view.report["annotations"] = dict(annotator.counts)
-        policy = {"source": "the source has no QA; VISOR-HOS's filter is for evaluation only", "scope": "each frame"}
+        qa = "the source has no QA; VISOR-HOS's filter is for evaluation only"
         view.declare(
             "segment",
             provenance=provenance("source", "segments, without polygons of fewer than three points"),
-            valid_policy={"rule": "the frame has a record", **policy},
+            valid_policy=valid_policy("the frame has a record", qa),
             coverage={"kind": "selected_entities", "entities": annotator.entities()},
             fill_rule="even-odd over all polygons of one mask_value",
         )
         view.declare(
             "contact",
             provenance=provenance("format_conversion", "in_contact_object, resolved to the entity of that mask"),
-            valid_policy={"rule": "a hand or a glove in the frame has a record", **policy},
+            valid_policy=valid_policy("a hand or a glove in the frame has a record", qa),
         )
         for name, modality in () if annotated else (("segment", "masks"), ("contact", "contact")):
             if modality not in self.without:

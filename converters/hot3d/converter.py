@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from importlib import import_module
 
 from hwdata.contract.errors import WarehouseError
 from hwdata.writing.release import ReleaseWriter
 
-from ..toolkit import SIDES, Converter, Failure, Option, Unit, UsageError, archive_stem, split_name
+from ..toolkit import SIDES, Converter, Failure, Option, Unit, archive_stem, require, split_name
 from . import clips, sequences
 from .models import Models
 from .views import Viewer
@@ -20,14 +19,6 @@ _OWN_ZIP = re.compile(r".*(P\d{4}_[0-9a-f]{8})_(ground_truth|hand_data|mps_slam_
 _UNUSED = re.compile(
     r"(^|/)(object_ref_|vis_mano|vis_umetrack|umetrack_)|\.hand_crops\.json$|_mps_(?!slam_calibration)\w+\.zip$"
 )
-
-
-def _require(*modules: str) -> None:
-    for module in modules:
-        try:
-            import_module(module)
-        except ImportError as error:
-            raise UsageError(f"this download needs {module}; install it with: pip install 'hwdata[hot3d]'") from error
 
 
 class HOT3D(Converter):
@@ -98,9 +89,9 @@ component), amodal masks (they overlap), `visibilities_predicted` (a component h
         if _CLIP.fullmatch(f"{self.given.name}/"):
             folders[""] = self.given.name
         if recordings:
-            _require("pyvrs")
+            require("hot3d", "pyvrs")
         if "objects" not in self.without and self._viewer.models:
-            _require("trimesh", "PIL")
+            require("hot3d", "trimesh", "PIL")
         for sequence_id, names in sorted(recordings.items()):
             try:
                 yield sequences.unit(self.raw, sequence_id, names)

@@ -13,6 +13,7 @@ from hwdata.writing.view import ViewWriter
 
 from ..toolkit import (
     SIDES,
+    SMPLX_TIPS,
     Mano,
     check_residual,
     invert,
@@ -24,6 +25,8 @@ from ..toolkit import (
     quaternion_matrix,
     rigid,
     two_slots,
+    valid_policy,
+    write_world_hands,
 )
 from .models import Models
 
@@ -100,9 +103,11 @@ class Stream:
     things: dict[str, Thing] = field(default_factory=dict)
     report: dict[str, Any] = field(default_factory=dict)
 
+    def policy(self, needs: str) -> dict[str, str]:
+        return valid_policy(f"{needs}, and finite", self.qa, "QA holds for a whole frame of a stream")
+
     def described(self, source: Locator, method: str, needs: str, kind: str = "format_conversion") -> dict[str, Any]:
-        policy = {"rule": f"{needs}, and finite", "source": self.qa, "scope": "QA holds for a whole frame of a stream"}
-        return {"provenance": provenance(kind, method), "source_locator": source, "valid_policy": policy}
+        return {"provenance": provenance(kind, method), "source_locator": source, "valid_policy": self.policy(needs)}
 
     def described_visibility(self, track: Track) -> dict[str, Any]:
         return self.described(track.sight_source, "the modelled ratio, unchanged", "the source has a ratio", "source")
@@ -183,13 +188,17 @@ class Viewer:
         for slot, side in enumerate(SIDES):
             root, pca, betas, translation = np.split(track.poses[:, slot], [3, 18, 28], -1)
             sides.append(join_motion(mano.pose(side, root, pca, pca=True, flat_hand_mean=False), betas, translation))
-        motion, needs = mano.to_camera(two_slots(*sides), extrinsic), "hand and camera have a pose"
-        view.write("mano", motion)
-        method = "15 PCA coefficients expanded, the mean pose added, and moved to the camera's frame"
-        view.declare("mano", **stream.described(track.source, method, needs), model_profile=mano.profile)
-        view.declare("keypoints", **stream.described(track.source, "keypoints_xyz, projected", needs, "derived"))
-        uv = project(mano.write_keypoints(view, motion), stream.intrinsic, model=MODEL)
-        view.write("keypoints_uv", uv)
+        uv = write_world_hands(
+            view,
+            mano,
+            two_slots(*sides),
+            extrinsic,
+            (stream.intrinsic, None, MODEL),
+            SMPLX_TIPS,
+            "15 PCA coefficients expanded, and the mean pose added",
+            source_locator=track.source,
+            valid_policy=stream.policy("hand and camera have a pose"),
+        )
         view.write("hand_visibility", nan_where(~stream.passed, track.sights[..., 4]))
         view.declare("hand_visibility", **stream.described_visibility(track))
         theirs = _whole_boxes(track.sights, stream.size)

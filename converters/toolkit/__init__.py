@@ -1,6 +1,7 @@
 """What converters share: the runner, access to RAW, and geometry. docs/writing-a-converter.md shows how they fit."""
 
-from .converter import Converter, Failure, Option, Unit, UsageError, provenance, safe_id, say
+from .converter import Converter, Failure, Option, Unit, UsageError, require, safe_id, say
+from .declarations import provenance, valid_policy
 from .geometry import (
     axis_angle,
     check_residual,
@@ -13,10 +14,13 @@ from .geometry import (
     repeat,
     rigid,
     rotation_matrix,
+    take_rows,
     two_slots,
 )
 from .hands import MANOPTH_TIPS, SIDES, SMPLX_TIPS, Mano, join_motion, model_profile
 from .indexer import archive_stem
+from .meshes import obj_mesh, ply_mesh, ply_vertices
+from .mocap import index_matches, write_world_hands
 from .raw import Raw, depth_to_metres, reading
 from .regions import BACKGROUND_CODE, with_background
 from .stills import SHARD_CAMERA, shard_option, shard_view, shards
@@ -41,17 +45,22 @@ __all__ = [
     "axis_angle",
     "check_residual",
     "depth_to_metres",
+    "index_matches",
     "invert",
     "join_motion",
     "model_profile",
     "move_points",
     "nan_where",
+    "obj_mesh",
     "pinhole",
+    "ply_mesh",
+    "ply_vertices",
     "project",
     "provenance",
     "quaternion_matrix",
     "reading",
     "repeat",
+    "require",
     "rigid",
     "rotation_matrix",
     "safe_id",
@@ -60,6 +69,9 @@ __all__ = [
     "shard_view",
     "shards",
     "split_name",
+    "take_rows",
     "two_slots",
+    "valid_policy",
     "with_background",
+    "write_world_hands",
 ]

@@ -9,12 +9,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from hwdata.contract.checksums import Checksum
 from hwdata.writing.release import ReleaseWriter
+from hwdata.writing.view import ViewWriter
 
+from .declarations import provenance
 from .hands import Mano
 from .indexer import Indexer, Layout
 from .raw import Raw
@@ -31,9 +34,15 @@ def say(message: str) -> None:
     LISTENER.get(print)(message)
 
 
-def provenance(kind: str, method: str) -> dict[str, str]:
-    """`kind` is `source`, `format_conversion` or `derived`."""
-    return {"kind": kind, "method": method}
+def require(extra: str, *modules: str) -> None:
+    """Ask for an optional dependency. Call it from `units`, so that no work has started."""
+    for module in modules:
+        try:
+            import_module(module)
+        except ImportError as error:
+            raise UsageError(
+                f"this conversion needs {module}; install it with: pip install 'hwdata[{extra}]'"
+            ) from error
 
 
 def safe_id(text: str) -> str:
@@ -178,6 +187,20 @@ class Converter(Layout, ABC):
             members = Raw(self.raw.root, Path(work, "raw"))
             Indexer(members, Layout()).run_on(archives)
             yield members
+
+    def declare(
+        self,
+        view: ViewWriter,
+        name: str,
+        source: str | dict[str, Any],
+        method: str,
+        *,
+        kind: str = "format_conversion",
+        **fields: Any,
+    ) -> None:
+        """`view.declare` with where a component comes from, a name in RAW or a locator, and how it was made."""
+        located = self.raw.locator(source) if isinstance(source, str) else source
+        view.declare(name, provenance=provenance(kind, method), source_locator=located, **fields)
 
     @abstractmethod
     def units(self) -> Iterable[Unit | Failure]:

@@ -87,6 +87,14 @@ def nan_where(invalid: Any, values: Any) -> np.ndarray:
     return values
 
 
+def take_rows(values: Any, rows: np.ndarray) -> np.ndarray:
+    """These rows of `values`, with NaN for one that is negative or beyond the last."""
+    values = np.asarray(values, np.float64)
+    taken, found = np.full((len(rows), *values.shape[1:]), np.nan), (rows >= 0) & (rows < len(values))
+    taken[found] = values[rows[found]]
+    return taken
+
+
 def two_slots(left: Any = None, right: Any = None) -> np.ndarray:
     """`[T,2,...]` from each hand's `[T,...]`. A hand that is not given is NaN."""
     absent = np.full(np.shape(right if left is None else left), np.nan)

@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 import hwdata
 from hwdata.writing.view import ViewWriter
 
+from .declarations import provenance
 from .geometry import check_residual, through_torch
 
 SIDES = ("left", "right")
@@ -117,7 +118,7 @@ class Mano:
         joints = "regressed from the posed MANO mesh" if regress else "of MANO's kinematic chain"
         method = f"16 joints {joints}, and the tip vertices {list(tips[0])} (left) and {list(tips[1])} (right)"
         view.write("keypoints_xyz", xyz)
-        view.declare("keypoints_xyz", provenance={"kind": "derived", "method": method})
+        view.declare("keypoints_xyz", provenance=provenance("derived", method))
         self._declare_wrist(view, motion, xyz)
         return xyz
 

@@ -1,6 +1,7 @@
 """What a worker does: convert one unit, or hash one archive."""
 
 import copy
+import re
 import threading
 import traceback
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from hwdata.writing.view import ViewWriter
 from .converter import LISTENER, Converter, Unit
 
 HEARTBEAT_SECONDS = 0.25
+_IN_A_SOURCE = re.compile(r"/converters/(?!toolkit/)(\w+/)?\w+\.py$")
 
 
 class Task(NamedTuple):
@@ -47,7 +49,9 @@ def describe(error: Exception) -> str:
     if isinstance(error, WarehouseError | OSError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
-    place = next((frame for frame in reversed(frames) if Path(frame.filename).parent.name == "converters"), frames[-1])
+    place = next(
+        (frame for frame in reversed(frames) if _IN_A_SOURCE.search(Path(frame.filename).as_posix())), frames[-1]
+    )
     where = f"{Path(place.filename).name}, line {place.lineno}"
     return f"the files are not as the converter expects ({type(error).__name__}: {error}; {where})."
 

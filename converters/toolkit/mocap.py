@@ -7,7 +7,7 @@ import numpy as np
 
 from hwdata.writing.view import ViewWriter
 
-from .converter import provenance
+from .declarations import provenance
 from .geometry import project
 from .hands import Mano, Tips
 
@@ -26,19 +26,24 @@ def write_world_hands(
     lens: tuple[Any, ...],
     tips: Tips,
     method: str,
+    *,
+    regress: bool = False,
     **fields: Any,
-) -> None:
-    """Write world-frame `motion` as `mano` in the camera's frame, with the keypoints that follow from it.
+) -> np.ndarray:
+    """Write world-frame `motion` as camera-frame `mano`, with the keypoints that follow from it. Returns their uv.
 
     Args:
         lens: The arguments of `project` that follow the points.
         method: How `motion` was made from the source.
+        regress: As for `Mano.keypoints`.
         fields: Declared on all three components, such as `source_locator` and `valid_policy`.
     """
     motion = mano.to_camera(motion, extrinsic)
     view.write("mano", motion)
     described = provenance("format_conversion", f"{method}; moved from the world to the camera, about the wrist")
     view.declare("mano", provenance=described, model_profile=mano.profile, **fields)
-    view.write("keypoints_uv", project(mano.write_keypoints(view, motion, tips), *lens))
+    uv = project(mano.write_keypoints(view, motion, tips, regress=regress), *lens)
+    view.write("keypoints_uv", uv)
     view.declare("keypoints_uv", provenance=provenance("derived", "keypoints_xyz, projected by the view's camera"))
     view.declare("keypoints", **fields)
+    return uv

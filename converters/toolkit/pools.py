@@ -21,7 +21,7 @@ from typing import Any
 
 from hwdata.contract.errors import WarehouseError
 
-from .converter import UsageError
+from .converter import UsageError, require
 from .job import HEARTBEAT_SECONDS, Job, Outcome, Task
 
 Results = Generator[tuple[Task, Outcome] | None, None, None]
@@ -105,10 +105,9 @@ def in_processes(job: Job, tasks: Iterator[Task], jobs: int) -> Results:
 
 @contextmanager
 def dask_client(address: str) -> Iterator[Any]:
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise UsageError("--scheduler needs Dask: pip install 'hwdata[dask]'") from error
+    require("dask", "distributed")
+    from distributed import Client
+
     try:
         client = Client(address, set_as_default=False)
     except ValueError as error:

@@ -147,6 +147,15 @@ class Raw(Tree):
         """The lines that are not blank, without the spaces around them."""
         return [line.strip() for line in self.text(name).splitlines() if line.strip()]
 
+    def listing(self, name: str, pattern: str, entry: str) -> list[re.Match[str]]:
+        """A list, such as a split's: one or more `lines` that all match `pattern`, which `entry` puts in words."""
+        matches = []
+        for line in self.lines(name) or [""]:
+            if not (match := re.fullmatch(pattern, line)):
+                raise WarehouseError(f"{name} needs {entry} on each line, found {line[:100]!r}; restore it.")
+            matches.append(match)
+        return matches
+
     def csv(
         self, name: str, columns: Mapping[str, Callable[[str], Any]], optional: Collection[str] = ()
     ) -> list[dict[str, Any]]:

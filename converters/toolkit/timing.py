@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from .geometry import take_rows
+
 
 class Nearest:
     """For each frame, the record that is nearest in time, if it lies within the tolerance. Times are integer ns.
@@ -28,10 +30,7 @@ class Nearest:
 
     def take(self, values: Any) -> np.ndarray:
         """`[T,...]` from one value for each record, with NaN for the frames that have none."""
-        values = np.asarray(values, np.float64)
-        taken = np.full((len(self.rows), *values.shape[1:]), np.nan)
-        taken[self.found] = values[self.rows[self.found]]
-        return taken
+        return take_rows(values, self.rows)
 
     def entry(self, key: str, frame: int, clock_domain: str) -> dict[str, Any]:
         """The frame's `annotation_matches` for the component `key`; empty if it has no record."""

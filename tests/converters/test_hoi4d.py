@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import hwdata
 from hwdata.converters import convert
-from hwdata.converters.hoi4d_objects import CATEGORIES
+from hwdata.converters.hoi4d.objects import CATEGORIES
 from tests.converters import scene as s
 
 SCENE = s.Scene()

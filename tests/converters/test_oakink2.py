@@ -125,7 +125,9 @@ def test_a_view_shows_the_scene(release, token, serial):
     assert view.meta["view_type"] == ("ego" if serial == EGO else "exo")
     assert (view.meta["split"], view.meta["split_scheme"]) == ("train" if token == FIRST else "val", "OakInk2-TaMF")
     assert view.meta["components"]["keypoints_xyz"]["wrist_is_mano_root"] is True
-    assert [(row["source_frame_id"], row["sync_id"]) for row in view.frames] == [(n, f"{token}/{n}") for n in FRAMES]
+    assert [(row["source_frame_id"], row["sync_id"]) for row in view.frames] == [
+        (f"{n:06d}", f"{token}/{n}") for n in FRAMES
+    ]
     assert view.frames[2]["annotation_matches"]["mano"]["source_frame_id"] == 11
     assert "mano" not in view.frames[0]["annotation_matches"]
     assert view.frames[1]["source_locator"]["member"] == f"{FIRST}/" * (token == FIRST) + f"{serial}/000005.png"
@@ -148,6 +150,7 @@ def test_the_release_validates_and_loads(release):
     s.assert_valid(release)
     dataset = hwdata.HandWarehouseDataset(release, split="val", view_type="ego", modalities=("keypoints", "objects"))
     np.testing.assert_allclose(dataset[2]["keypoints_xyz"], CAMERAS[EGO].xyz(s.MANOPTH_TIPS)[2], atol=1e-5)
+    assert (dataset[2]["source_frame_id"], hwdata.validate(release).remarks) == (11, [])
     assert len(hwdata.HandWarehouseDataset(release, split="train", crop=hwdata.HandCrop(size=16))) == 8
 
 
@@ -211,20 +214,18 @@ def test_a_truncated_tar_fails_alone(files, cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("sequence,split", "is not a sequence's key"), (FIRST, "is in another split too")]
+    ("text", "message"), [("sequence,split", "needs a sequence's key on each line"), (FIRST, "is in another split too")]
 )
 def test_bad_split_lists_are_named(files, tmp_path, text, message):
     splits = s.write_tree(split_lists(tmp_path / "split"), {"test.txt": text})
-    with pytest.raises(WarehouseError, match=f"test.txt: .*{message}"):
+    with pytest.raises(WarehouseError, match=f"test.txt.* {message}"):
         convert("oakink2", s.write_tree(tmp_path / "raw", files), tmp_path, without="mano", splits=splits)
 
 
-def test_ply_asks_for_its_extra(monkeypatch):
-    from hwdata.converters.oakink2 import _ply_as_obj
-
+def test_ply_asks_for_its_extra_before_any_work(files, cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "trimesh", None)
-    with pytest.raises(WarehouseError, match=r"hwdata\[oakink2\]"):
-        _ply_as_obj(ply())
+    status, text = cli("convert", "oakink2", pack(tmp_path / "raw", files), tmp_path / "out", "--without", "mano")
+    assert (status, "hwdata[oakink2]" in text, (tmp_path / "out").exists()) == (2, True, False), text
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])

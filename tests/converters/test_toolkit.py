@@ -15,6 +15,7 @@ from PIL import Image
 from hwdata import NotDownloadedError, WarehouseError
 from hwdata.converters import toolkit as kit
 from hwdata.converters.toolkit.indexer import Indexer, Layout
+from hwdata.converters.toolkit.job import describe
 from tests.converters import scene as s
 
 FILES = {
@@ -267,3 +268,14 @@ def test_one_bad_frame_passes_and_one_bad_hand_does_not():
     other[3, 0] = 1
     with pytest.raises(WarehouseError, match=r"joints, left: the median distance is 1.73 m"):
         kit.check_residual(view, "joints", points, other, limit=0.01, unit="m")
+
+
+def test_an_unforeseen_error_points_into_a_source_that_is_a_package():
+    with pytest.raises(ValueError) as caught:
+        exec(compile("kit.join_motion([0], [0], [0])", "/site/converters/lab/hands_of_lab.py", "exec"))
+    assert "hands_of_lab.py, line 1" in describe(caught.value)
+
+
+def test_rows_that_do_not_exist_are_nan():
+    taken = kit.take_rows([[1, 2], [3, 4]], np.array([1, -1, 2, 0]))
+    np.testing.assert_array_equal(taken, [[3, 4], [np.nan] * 2, [np.nan] * 2, [1, 2]])

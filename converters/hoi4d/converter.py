@@ -1,10 +1,10 @@
-"""HOI4D: egocentric RGB-D videos of hands using objects of 16 categories."""
+"""Finding HOI4D's sequences in RAW, and writing their videos, cameras, hands and masks."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -16,8 +16,7 @@ from hwdata.video.source import SourceVideo
 from hwdata.writing.release import ReleaseWriter
 from hwdata.writing.view import ViewWriter
 
-from .hoi4d_objects import CATEGORIES, Objects
-from .toolkit import (
+from ..toolkit import (
     MANOPTH_TIPS,
     SIDES,
     Converter,
@@ -33,7 +32,9 @@ from .toolkit import (
     reading,
     repeat,
     say,
+    valid_policy,
 )
+from .objects import CATEGORIES, Objects
 
 _SEQUENCE = r"ZY\d+/H\d+/C\d+/N\d+/S\d+/s\d+/T\d+"
 _NAME = re.compile(rf"(?P<tree>(?:.*/)?)(?P<sequence>{_SEQUENCE})/.*")
@@ -131,9 +132,7 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
             return {}
         lists, splits = self.open_other(self.split_lists), {}
         for split, name in (("train", "release.txt"), ("test", "testset.txt")):
-            for line in dict.fromkeys(lists.lines(name) or [""]):
-                if not re.fullmatch(_SEQUENCE, line):
-                    raise WarehouseError(f"{name} needs one sequence on each line, found {line[:80]!r}; restore it.")
+            for line in dict.fromkeys(match[0] for match in lists.listing(name, _SEQUENCE, "one sequence")):
                 splits[line] = "unknown" if line in splits else split
         return splits
 
@@ -196,7 +195,7 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
                 video, reason = view.copy_video(path)
             if video.fps and abs(video.fps - _FPS) > 0.1:
                 raise WarehouseError(f"{take.files['rgb']} has {video.fps:g} fps, but the labels count frames at 15.")
-            self._declare(view, "rgb", take.files["rgb"], "encoded losslessly" if reason else "its stream, copied")
+            self.declare(view, "rgb", take.files["rgb"], "encoded losslessly" if reason else "its stream, copied")
             count, objects = len(video.times_ns), Objects(view, self.raw, take.category, take.instance)
             uv = self._write_hands(view, take, count, self._write_camera(view, take, count))
             for frame in range(count):
@@ -208,10 +207,6 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
             if folder := take.files.get("object poses"):
                 objects.write_poses(self._by_frame(folder, "json", count), folder, take.files.get("CAD model", ""))
             objects.write_parts()
-
-    def _declare(self, view: ViewWriter, name: str, source: str, method: str, **fields: Any) -> None:
-        described = provenance("format_conversion", method)
-        view.declare(name, provenance=described, source_locator=self.raw.locator(source), **fields)
 
     def _by_frame(self, folder: str, suffix: str, count: int) -> dict[int, str]:
         """Some sequences pad the numbers in their files' names, and some do not."""
@@ -229,7 +224,7 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
             with reading(name):
                 intrinsic = self.raw.npy(name).reshape(3, 3)
             view.write("intrinsic", repeat(intrinsic, count))
-            self._declare(view, "intrinsic", name, "intrin.npy, unchanged")
+            self.declare(view, "intrinsic", name, "intrin.npy, unchanged")
         if name := take.files.get("extrinsic"):
             poses = np.full((count, 4, 4), np.nan)
             with reading(name):
@@ -240,7 +235,7 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
                     raise WarehouseError(f"it has {len(records)} poses for {count} frames, and does not number them.")
                 poses[frames] = records[:, 3:].reshape(-1, 4, 4)
             view.write("extrinsic", invert(poses))
-            self._declare(view, "extrinsic", name, "inverted; the world is that of this sequence's reconstruction")
+            self.declare(view, "extrinsic", name, "inverted; the world is that of this sequence's reconstruction")
         return intrinsic
 
     def _write_hands(self, view: ViewWriter, take: _Take, count: int, intrinsic: np.ndarray) -> np.ndarray:
@@ -267,9 +262,9 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
             xyz = self.mano.write_keypoints(view, motion, MANOPTH_TIPS)
             check_residual(view, "kps2D against projected MANO", uv, project(xyz, intrinsic), limit=10, unit="px")
         source = {SIDES[slot]: self.raw.locator(folder) for slot, folder in folders.items()}
-        policy = {"rule": "the file exists, and its arrays are whole and finite", "source": "there is no QA"}
+        policy = valid_policy("the file exists, and its arrays are whole and finite", scope="each frame and hand")
         for name in ("mano", "keypoints"):
-            view.declare(name, source_locator=source, valid_policy=policy | {"scope": "each frame and hand"})
+            view.declare(name, source_locator=source, valid_policy=policy)
         return uv
 
     def _write_depth(self, view: ViewWriter, name: str, count: int) -> None:
@@ -281,7 +276,7 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
                 f"{name} has {len(video.times_ns)} frames, and image.mp4 {count}; download them again."
             )
         lossy = False if video.codec == "ffv1" else "unknown"
-        self._declare(view, "depth", name, "millimetres / 1000", depth_origin="measured", source_lossy=lossy)
+        self.declare(view, "depth", name, "millimetres / 1000", depth_origin="measured", source_lossy=lossy)
 
     def _write_masks(
         self, view: ViewWriter, folder: str, names: dict[int, str], objects: Objects, uv: np.ndarray
@@ -304,7 +299,7 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
         check_residual(view, "kps2D against the hand's mask", uv, nearest, limit=limit, unit="px")
         view.report["masks"] = {"missing": len(uv) - len(names), "with_unlisted_colours": seen.pop(IGNORE, 0)}
         objects.register(seen, self.raw.locator(folder))
-        self._declare(
+        self.declare(
             view,
             "segment",
             folder,
@@ -312,5 +307,5 @@ Left out: action segments, scene point clouds with their labels, and 2D boxes (n
             segmentation_type="part",
             source_lossy=False,
             coverage={"kind": "selected_entities", "entities": sorted({labels[code]["entity_id"] for code in seen})},
-            valid_policy={"rule": "the frame has a mask", "source": "there is no QA", "scope": "each frame"},
+            valid_policy=valid_policy("the frame has a mask"),
         )

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from hwdata.contract.errors import NotDownloadedError, WarehouseError
-from hwdata.contract.wavefront import Mesh, dependencies, parse_obj
+from hwdata.contract.errors import WarehouseError
+from hwdata.contract.wavefront import Mesh, parse_obj
 from hwdata.writing.objects import ObjectWriter
 from hwdata.writing.view import ViewWriter
 
-from .toolkit import Raw, provenance, rigid, rotation_matrix, say
+from ..toolkit import Raw, obj_mesh, provenance, rigid, rotation_matrix, say, valid_policy
 
 
 class Category(NamedTuple):
@@ -69,7 +69,7 @@ _PARTS = {
 }
 # How far a mesh's extents may be from a pose's box: if its name agrees, since some boxes are loose, and if not.
 _NAMED_METRES, _UNNAMED_METRES = 0.1, 0.02
-_POLICY = {"rule": "the frame has an entry, and isEffective is 1", "source": "there is no QA", "scope": "each frame"}
+_POLICY = valid_policy("the frame has an entry, and isEffective is 1")
 
 
 class _Xyz(msgspec.Struct):
@@ -211,16 +211,6 @@ class Objects:
         if models and (lost := [track.name for track in tracks if not track.model]):
             say(f"no CAD mesh is known to fit the pose of {', '.join(lost)}.")
 
-    def _add_mesh(self, thing: ObjectWriter, mesh_id: str, model: _Model, main: bool) -> str:
-        arguments = self._raw.mesh(model.file)
-        try:
-            for path in dependencies("", lambda path: arguments["read"](path) if path else arguments["obj"]):
-                arguments["read"](path)
-        except NotDownloadedError:
-            say(f"{model.file} names a material that RAW lacks, so only its vertices and faces are kept.")
-            arguments = {"source_locator": arguments["source_locator"], **model.mesh._asdict()}
-        return thing.add_mesh(mesh_id, main=main, provenance=provenance("source", "copied, unscaled"), **arguments)
-
     def write_poses(self, files: Mapping[int, str], folder: str, cad: str) -> None:
         """`cad` is the instance's mesh, its folder of parts, or empty."""
         tracks, source, prefix = self._tracks(files), self._raw.locator(folder), self._category.prefix
@@ -240,7 +230,9 @@ class Objects:
                 fields["dimensions_semantics"] = "the extents of its mesh along x, y and z, to 2 cm; not a scale"
             method = provenance("source", "dimensions")
             thing.write("dimensions", track.values[:, 2], provenance=method, valid_policy=_POLICY, **fields)
-            mesh_ref = self._add_mesh(thing, part or "model", track.model, not part) if track.model else None
+            mesh_ref = None
+            if track.model:
+                mesh_ref = thing.add_mesh(part or "model", main=not part, **obj_mesh(self._raw, track.model.file))
             if part:
                 self._parts[self._main][part] = mesh_ref
 
