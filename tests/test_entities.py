@@ -123,10 +123,11 @@ def test_a_label_without_an_outline_was_not_drawn(tmp_path):
     assert not whole(view, modalities="masks")["hand_mask_valid"].any()
 
 
-def test_polygons_saved_with_a_bom_and_crlf_or_changed_while_open(tmp_path):
+@pytest.mark.parametrize("ending", [b"\r\n\r\n", b"\r"])
+def test_polygons_saved_with_a_bom_and_other_line_ends_or_changed_while_open(tmp_path, ending):
     view = write(tmp_path, [{"polygons": [square(2, (0, 0, 5, i))], "labels": [CUP]} for i in (3, 4)])
     dataset, path = HandWarehouseDataset(view, modalities="masks"), view / "annotation/segment/polygons.jsonl"
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", ending))
     with pytest.raises(
         WarehouseError, match=r"a/b, component segment, frame 1: .*changed after the dataset was opened"
     ):

@@ -105,10 +105,10 @@ def _polygon_lines(view: View, segment: Component) -> np.ndarray:
     view.rows(segment.ref(), PolygonsRow)
     data, lines = view.content(segment.ref()), []
     at = len(data) - len(data.removeprefix(codecs.BOM_UTF8))
-    for line in data[at:].split(b"\n"):
+    for line in data[at:].splitlines(keepends=True):
         if line.strip():
             lines.append((at, len(line), xxh3_64_intdigest(line)))
-        at += len(line) + 1
+        at += len(line)
     if len(lines) != len(view):
         raise WarehouseError(f"{segment.ref()} must hold one row on each line; write it again.", component=segment.key)
     return np.array(lines, np.uint64)
