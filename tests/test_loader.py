@@ -21,7 +21,7 @@ from hwdata import HandCrop, HandWarehouseDataset, ReleaseWriter, WarehouseError
 from hwdata.training.buffers import BufferPool
 from tests.full_view import write_full_release
 from tests.test_dataset import EVERYTHING, assert_same
-from tests.videos import FFV1, edit_meta, encode, flipped, foreign_view, jpeg, packets, stamped, stamps
+from tests.videos import edit_meta, flipped, jpeg, packets, stamped, stamps
 
 FRAMES, BATCH, WIDTH, HEIGHT = 48, 4, 192, 128  # A batch's pictures are just large enough to be recycled.
 
@@ -402,7 +402,7 @@ def measured(samples):
     return default_collate(samples), len(os.listdir("/proc/self/fd")), int(lines["RssAnon"].split()[0])
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-dataset = hwdata.HandWarehouseDataset(sys.argv[1], modalities=("rgb", "mano"))
+dataset = hwdata.HandWarehouseDataset(sys.argv[1], modalities=("rgb", "depth", "masks", "mano"), require="depth")
 options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
 loader = DataLoader(dataset, 32, shuffle=True, collate_fn=measured, **options)
 for epoch in range(5):
@@ -413,9 +413,12 @@ for epoch in range(5):
 
 @needs_proc
 def test_descriptors_and_memory_level_off_over_many_views(tmp_path):
-    video = encode(tmp_path / "rgb.mkv", stamped(4), "ffv1", "bgr0")
-    first = foreign_view(tmp_path / "first", 4, (64, 48), rgb=(video, FFV1))
-    for number in range(300):  # In a folder that is not called `data`, so that each might pass for a release.
+    with ReleaseWriter(tmp_path, "Tiny") as release, release.view("s", "camera") as view:
+        for frame in stamped(4):  # Four videos, with depth's validity.
+            view.append(rgb=frame, depth=frame[..., 0] / 100, foreground=frame[..., 0], mano=np.zeros((2, 61)))
+    first = release.path / "data/s/camera"
+    (first / "checksums.json").unlink()
+    for number in range(500):  # In a folder that is not called `data`, so that each might pass for a release.
         view = shutil.copytree(first, tmp_path / f"train/{number}/camera", copy_function=os.link)
         (view / "metainfo.json").unlink()
         shutil.copy(first / "metainfo.json", view)
