@@ -306,7 +306,7 @@ class TestCopyVideo:
         one, other = (convert(file, tmp_path / warehouse)[0] for warehouse in "ab")
         assert same_bits(rgb(one), videos.sequential(file)) and one.meta == other.meta
 
-    def test_a_gop_that_needs_an_earlier_one_is_encoded_anew(self, tmp_path):
+    def test_a_gop_that_needs_an_earlier_one_is_copied_and_read_from_there(self, tmp_path):
         """New parameter sets come once, with the second of three GOPs."""
         frames = stamped(30)
         first = encode(tmp_path / "a.mkv", frames, *x264("keyint=10:bframes=0:qp=20"))
@@ -316,7 +316,7 @@ class TestCopyVideo:
         )
         file = videos.remux(first, tmp_path / "v.mkv", lambda i, data: [data, once[i], never[i]][i // 10])
         view, copied = convert(file, tmp_path)
-        assert copied.encoded_anew_because and same_bits(cold(view, [25])[0], videos.sequential(file)[25])
+        assert not copied.encoded_anew_because and same_bits(cold(view, [25])[0], videos.sequential(file)[25])
 
     @pytest.mark.parametrize("share", [0.35, 0.6, 0.93])
     @pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv", "h264.ts", "mpeg4.avi", "h264.avi", "mjpeg.avi"])
