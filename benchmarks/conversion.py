@@ -126,8 +126,8 @@ def main() -> None:
     for suffix, sequences, length, depth in (
         ("jpg", 16, 500, False),
         ("jpg", 64, 72, False),
-        ("jpg", 4, 72, True),
-        ("png", 2, 72, True),
+        ("jpg", 2, 72, True),
+        ("png", 2, 36, True),
     ):
         with tempfile.TemporaryDirectory() as scratch:
             raw = Path(scratch, "raw")

@@ -53,13 +53,11 @@ def hdf5(corpus: Corpus, _: str) -> Source:
 
 
 class _OpenVideos:
-    """The most recently used open videos. It starts full, as it would be after the first moments of training."""
+    """The most recently used open videos."""
 
     def __init__(self, corpus: Corpus, modality: str, opener: Callable[[str], Any]) -> None:
         self._corpus, self._file, self._opener = corpus, f"observation/{modality}.mkv", opener
         self._open: OrderedDict[int, Any] = OrderedDict()
-        for view in range(CACHED_DECODERS):
-            self(view * corpus.recipe.length)
 
     def __call__(self, index: int) -> tuple[Any, int]:
         view, frame = divmod(index, self._corpus.recipe.length)
@@ -71,10 +69,19 @@ class _OpenVideos:
         return self._open[view], frame
 
 
+def _warmed(read: Source, corpus: Corpus) -> Source:
+    """Fill a source's cache with decoders that have run, as they would have after the first moments of training."""
+    for view in range(CACHED_DECODERS):
+        read(view * corpus.recipe.length)
+    return read
+
+
 def torchcodec_videos(corpus: Corpus, seek_mode: str) -> _OpenVideos:
     from torchcodec.decoders import VideoDecoder
 
-    return _OpenVideos(corpus, "rgb", lambda path: VideoDecoder(path, seek_mode=seek_mode, dimension_order="NHWC"))
+    videos = _OpenVideos(corpus, "rgb", lambda path: VideoDecoder(path, seek_mode=seek_mode, dimension_order="NHWC"))
+    _warmed(lambda index: videos(index)[0][0], corpus)
+    return videos
 
 
 def torchcodec(seek_mode: str) -> Callable[[Corpus, str], Source]:
@@ -122,7 +129,7 @@ def pyav(corpus: Corpus, modality: str) -> Source:
         halves = cv2.merge(np.hsplit(picture.to_ndarray(), 2))
         return cv2.patchNaNs(halves.view(np.float32)[..., 0], 0)
 
-    return read
+    return _warmed(read, corpus)
 
 
 def crop_window(corpus: Corpus, index: int) -> tuple[np.ndarray, float]:
