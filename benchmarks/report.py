@@ -69,7 +69,7 @@ def draw_chart(results: dict[str, Result], path: Path) -> None:
         dali = f"; {rates[OURS] / rates['DALI']:.1f}x DALI" if "DALI" in rates else ""
         axes.bar_label(bars, [f" {value:.1f}x {peer}{dali}"], fontsize=8.5)
     axes.axvline(1, color="#888", linewidth=0.8, zorder=0)
-    axes.set_xlim(0, 1.4 * axes.get_xlim()[1])
+    axes.set_xlim(0, 1.55 * axes.get_xlim()[1])
     axes.set_xlabel("hwdata's rate over the fastest peer's; shuffled DataLoader, two workers")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
